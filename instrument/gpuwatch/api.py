@@ -1,0 +1,125 @@
+"""The public functions. Until `watch()` is called they load nothing and do nothing."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any, Generic, TypeVar, cast
+
+from gpuwatch import settings
+from gpuwatch.notices import say
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_probes: SimpleNamespace | None = None
+
+
+def watch(name: str | None = None) -> None:
+    """Publish this script's training, for the `gpuwatch` command to show.
+
+    Call it once, before or after importing torch. It never raises, and a second call only renames
+    the run. `name` defaults to `GPUWATCH_NAME`, then to the script's name. `GPUWATCH=0` turns it off.
+    """
+    _watch(name, launched=False)
+
+
+def _watch(name: str | None, launched: bool) -> None:
+    """`launched`: called by `gpuwatch run`, in any Python process under the command."""
+    global _probes
+    if not settings.is_on("GPUWATCH"):
+        return
+    try:
+        from gpuwatch.probes import explicit, guard, lifecycle, loader
+        from gpuwatch.session import identity
+
+        if _probes is None:
+            lifecycle.start(name)
+            _probes = SimpleNamespace(explicit=explicit, guard=guard, loader=loader)
+            for function in (step, log, phase.__enter__, phase.__exit__):
+                guard.uncompiled(function)
+        elif name is not None:
+            guard.session.given_name = name
+        # Workers, helpers and launchers come through here too. They stay dormant unless they train.
+        is_the_command = settings.text(settings.LAUNCH_PID) == str(os.getpid())
+        is_the_script = (is_the_command and not identity.is_launcher()) or not launched
+        if is_the_script and not identity.is_multiprocessing_child():
+            guard.wake()
+    except Exception as error:  # noqa: BLE001 - training comes first
+        say(f"not watching, and training goes on ({type(error).__name__}: {error})")
+
+
+def step(samples: int | None = None, tokens: int | None = None) -> None:
+    """End a step by hand. From the first call on, steps are no longer detected.
+
+    A count that is left out is taken from the batches fetched during the step.
+    """
+    if _probes is not None and not _probes.guard.is_being_traced():
+        _probes.explicit.step(samples, tokens)
+
+
+def log(**scalars: Any) -> None:
+    """Show the latest value of each scalar, such as `log(loss=loss)`. Never waits for a device."""
+    if _probes is not None and not _probes.guard.is_being_traced():
+        _probes.explicit.log(scalars)
+
+
+def batches(source: Iterable[T]) -> Iterable[T]:
+    """Time any iterable as the source of batches, and count their samples.
+
+    The result can be iterated as often as `source` can, and has its `len()` and attributes.
+    """
+    if _probes is None:
+        return source
+    if isinstance(source, Iterator):
+        return cast(Iterable[T], _probes.loader.TimedIterator(source))
+    return _SizedBatches(source) if hasattr(source, "__len__") else _Batches(source)
+
+
+class _Batches(Generic[T]):
+    def __init__(self, source: Iterable[T]) -> None:
+        self._source = source
+
+    def __iter__(self) -> Iterator[T]:
+        iterator = iter(self._source)
+        return iterator if _probes is None else _probes.loader.TimedIterator(iterator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_source"), name)
+
+
+class _SizedBatches(_Batches[T]):
+    def __len__(self) -> int:
+        return len(cast(Any, self._source))
+
+
+class phase:
+    """Name a span of your own, as a `with` block or a decorator.
+
+    The span keeps all the time inside it. The name of a built-in phase, such as `"eval"`, adds to
+    that phase.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._counted: list[bool] = []
+
+    def __enter__(self) -> None:
+        if _probes is not None and not _probes.guard.is_being_traced():
+            self._counted.append(_probes.explicit.phase_began(self._name))
+
+    def __exit__(self, *exception: object) -> None:
+        if _probes is None or _probes.guard.is_being_traced():
+            return
+        if self._counted and self._counted.pop():
+            _probes.explicit.phase_ended()
+
+    def __call__(self, function: F) -> F:
+        name = self._name
+
+        @functools.wraps(function)
+        def in_phase(*arguments: Any, **options: Any) -> Any:
+            with phase(name):
+                return function(*arguments, **options)
+
+        return cast(F, in_phase)

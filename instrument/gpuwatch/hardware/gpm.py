@@ -1,0 +1,54 @@
+"""SM, tensor, memory and link activity, from the performance counters of Hopper and later."""
+
+from typing import Any, Final
+
+import pynvml
+
+from gpuwatch.hardware.nvml import NOT_SUPPORTED, SWITCHED_OFF, Calls
+
+SM_ACTIVE: Final = 2
+TENSOR_ACTIVE: Final = 5
+DRAM_ACTIVE: Final = 10
+PCIE_OUT: Final = 20
+PCIE_IN: Final = 21
+_METRICS: Final = (SM_ACTIVE, TENSOR_ACTIVE, DRAM_ACTIVE, PCIE_OUT, PCIE_IN)
+READING: Final = "SM activity"
+
+
+class Counters:
+    def __init__(self, calls: Calls, handle: Any, enabled: bool) -> None:
+        self._calls = calls
+        self._handle = handle
+        self._samples: list[Any] = []
+        self._primed = False
+        if not enabled:
+            calls.missing[READING] = SWITCHED_OFF
+        else:
+            self._samples = calls.read(READING, self._allocate) or []
+
+    def _allocate(self) -> list[Any]:
+        if not pynvml.nvmlGpmQueryDeviceSupport(self._handle).isSupportedDevice:
+            raise pynvml.NVMLError(NOT_SUPPORTED)
+        return [pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()]
+
+    def read(self) -> dict[int, float]:
+        """The metrics since the last call; empty the first time."""
+        return (self._calls.read(READING, self._metrics) or {}) if self._samples else {}
+
+    def _metrics(self) -> dict[int, float]:
+        had_earlier, self._primed = self._primed, False
+        self._samples.reverse()
+        pynvml.nvmlGpmSampleGet(self._handle, self._samples[1])
+        self._primed = True
+        if not had_earlier:
+            return {}
+        request = pynvml.c_nvmlGpmMetricsGet_t()
+        request.version = pynvml.NVML_GPM_METRICS_GET_VERSION
+        request.numMetrics = len(_METRICS)
+        request.sample1, request.sample2 = self._samples
+        for slot, metric in enumerate(_METRICS):
+            request.metrics[slot].metricId = metric
+        pynvml.nvmlGpmMetricsGet(request)
+        answers = request.metrics[: len(_METRICS)]
+        # A NaN fails the comparison too.
+        return {m.metricId: m.value for m in answers if m.nvmlReturn == 0 and m.value >= 0}

@@ -1,0 +1,108 @@
+"""Keeps the latest sample of each GPU, without ever making its caller wait for the driver."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Final
+
+from gpuwatch.hardware import nvml
+from gpuwatch.hardware.gpu import Gpu
+from gpuwatch.records.structs import GpuSample
+
+UNRESPONSIVE_AFTER_S: Final = 3.0
+# Without persistence mode the driver wakes each card in turn, which takes seconds.
+_START_PATIENCE_S: Final = 10.0
+# Rates need two readings over 100 ms apart, so the second comes early.
+_FIRST_PERIOD_S: Final = 0.2
+_UNRESPONSIVE: Final = "The NVIDIA driver is not answering"
+
+
+@dataclass
+class _Card:
+    gpu: Gpu
+    wanted: bool
+    latest: GpuSample | None = None
+    reading_since: float | None = None
+
+
+class GpuMonitor:
+    """Samples every GPU, or only those that `claim` accepts. `claim` runs on the GPU's thread.
+
+    The threads are daemons, one to a card: a hung call holds up neither another card nor exit.
+    """
+
+    def __init__(
+        self,
+        clock_ns: Callable[[], int],
+        *,
+        counters: bool = True,
+        claim: Callable[[Gpu], bool] | None = None,
+        period_s: float = 1.0,
+    ) -> None:
+        self._clock_ns = clock_ns
+        self._counters = counters
+        self._claim = claim
+        self._period_s = period_s
+        self._cards: list[_Card] = []
+        self._error: str | None = None
+        self._started = threading.Event()
+        self._stopped = threading.Event()
+        self._began = time.monotonic()
+        _daemon(self._start)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    @property
+    def error(self) -> str | None:
+        """Why there are no GPUs to show."""
+        if not self._started.is_set() and time.monotonic() - self._began > _START_PATIENCE_S:
+            return _UNRESPONSIVE
+        return self._error
+
+    def samples(self) -> list[GpuSample]:
+        now = time.monotonic()
+        samples = []
+        for card in self._cards:
+            since = card.reading_since
+            if card.wanted and since is not None and now - since > UNRESPONSIVE_AFTER_S:
+                samples.append(card.gpu.unread(self._clock_ns(), "unresponsive"))
+            elif card.latest is not None:
+                samples.append(card.latest)
+        return samples
+
+    def settled(self) -> bool:
+        """Whether every card has either answered or been given up on."""
+        if not self._started.is_set():
+            return self.error is not None
+        return len(self.samples()) == len(self._cards)
+
+    def _start(self) -> None:
+        count, self._error = nvml.start()
+        every = self._claim is None
+        self._cards = [
+            _Card(Gpu(index, every_process=every, counters=self._counters), wanted=every)
+            for index in range(count)
+        ]
+        self._started.set()
+        for card in self._cards:
+            _daemon(lambda card=card: self._follow(card))
+
+    def _follow(self, card: _Card) -> None:
+        while self._claim is not None and not (card.gpu.connect() and self._claim(card.gpu)):
+            if self._stopped.wait(self._period_s):
+                return
+        card.wanted = True
+        period_s = min(_FIRST_PERIOD_S, self._period_s)
+        while True:
+            card.reading_since = time.monotonic()
+            card.latest = card.gpu.read(self._clock_ns())
+            card.reading_since = None
+            if self._stopped.wait(period_s):
+                return
+            period_s = self._period_s
+
+
+def _daemon(work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name="gpuwatch-nvml", daemon=True).start()

@@ -1,0 +1,31 @@
+"""Turns the kernel's running totals into rates."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import psutil
+
+T = TypeVar("T")
+
+
+class Rates:
+    def __init__(self) -> None:
+        self._earlier: dict[str, tuple[int, float]] = {}
+
+    def per_second(self, name: str, total: float | None, t_ns: int) -> float | None:
+        """Unknown the first time, and after a total that is unknown or has gone backwards."""
+        earlier = self._earlier.pop(name, None)
+        if total is None:
+            return None
+        self._earlier[name] = (t_ns, total)
+        if earlier is None or total < earlier[1] or t_ns <= earlier[0]:
+            return None
+        return (total - earlier[1]) * 1e9 / (t_ns - earlier[0])
+
+
+def optional(read: Callable[[], T]) -> T | None:
+    """A reading that this kernel may not offer, or of a process that may have gone."""
+    try:
+        return read()
+    except (OSError, psutil.Error, ValueError, LookupError, AttributeError, NotImplementedError):
+        return None

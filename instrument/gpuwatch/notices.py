@@ -1,0 +1,19 @@
+"""The few lines that the shim prints."""
+
+import contextlib
+import os
+import sys
+
+_said: set[str] = set()
+
+
+def say(message: str) -> None:
+    """Writes one line to stderr, once."""
+    # With no stderr at start-up, descriptor 2 may now be one of the script's own files.
+    if message in _said or sys.__stderr__ is None:
+        return
+    _said.add(message)
+    line = "".join(character if character.isprintable() else "?" for character in message)
+    # Not through sys.stderr: a daemon thread that holds its lock at exit aborts the interpreter.
+    with contextlib.suppress(OSError):
+        os.write(2, f"gpuwatch: {line}\n".encode(errors="replace"))

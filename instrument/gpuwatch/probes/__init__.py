@@ -1,0 +1,1 @@
+"""One file for each thing that is hooked. A probe stamps events on the session's detector."""

@@ -1,0 +1,100 @@
+"""The edge between the script and us: nothing raised behind it gets out, or is compiled."""
+
+import functools
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, ParamSpec, TypeVar
+
+from gpuwatch.session.session import Session
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Set by watch() before any probe is installed, and replaced in a forked child.
+session: Session
+
+
+def _never() -> bool:
+    return False
+
+
+def _no_compiler(callback: object) -> None:
+    return None
+
+
+# Replaced by torch's own once it is imported.
+is_being_traced: Callable[[], bool] = _never
+_swap_compiler: Callable[[object], object] = _no_compiler
+_skip_code: Callable[[CodeType], None] | None = None
+_uncompiled: set[CodeType] = set()
+
+
+def guarded(probe: str) -> Callable[[Callable[P, R]], Callable[P, R | None]]:
+    """A handler that raises turns its probe off. The handlers of a probe that is off give None."""
+
+    def decorate(handler: Callable[P, R]) -> Callable[P, R | None]:
+        @functools.wraps(handler)
+        @uncompiled
+        def guard(*arguments: P.args, **options: P.kwargs) -> R | None:
+            if probe in session.off:
+                return None
+            # Under `torch.compile`, every frame entered from here would be offered to the compiler.
+            compiler = _swap_compiler(None)
+            try:
+                return handler(*arguments, **options)
+            except Exception as error:  # noqa: BLE001 - the one guard
+                session.turn_off(probe, error)
+                session.detector.recover()
+                return None
+            finally:
+                if compiler is not None:
+                    _swap_compiler(compiler)
+
+        return guard
+
+    return decorate
+
+
+def uncompiled(function: F) -> F:
+    """The compiler passes over this function's own frame, and still compiles what it calls."""
+    if function.__code__ not in _uncompiled:
+        _uncompiled.add(function.__code__)
+        if _skip_code is not None:
+            _skip_code(function.__code__)
+    return function
+
+
+def opaque(function: F) -> F:
+    """Also never traced into. Only for a wrapper of something that breaks the graph anyway."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def meet_compiler(torch: Any) -> None:
+    """Uses only the compiler's C half: importing the rest takes two seconds."""
+    global is_being_traced, _swap_compiler, _skip_code
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+
+        def skip_code(code: CodeType) -> None:
+            frames.set_code_exec_strategy(code, skip)
+    else:
+        skip_code = frames.skip_code
+    for code in _uncompiled:
+        skip_code(code)
+    _skip_code = skip_code
+    _swap_compiler = frames.set_eval_frame
+    is_being_traced = torch.compiler.is_dynamo_compiling
+
+
+def wake() -> None:
+    """Called at the first signs of training, which make a dormant process a run."""
+    if session.dormant:
+        _wake()
+
+
+@guarded("publishing")
+def _wake() -> None:
+    session.wake()

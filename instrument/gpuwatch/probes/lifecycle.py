@@ -1,0 +1,72 @@
+"""Starts the session, installs the probes, and follows the process through fork and exit."""
+
+import atexit
+import functools
+import os
+import sys
+from typing import Any, NoReturn
+
+from gpuwatch.probes import backward, collector, forward, guard, loader, optimizer, pauses
+from gpuwatch.probes.guard import guarded, uncompiled
+from gpuwatch.probes.imports import when_imported
+from gpuwatch.session.session import Session
+from gpuwatch.stacks import sampling
+
+# A forked child must not finalise its parent's sockets or CUDA events, so it keeps them here.
+_inherited: list[Session] = []
+
+
+def start(name: str | None) -> None:
+    guard.session = Session(name)
+    when_imported("torch", _hook_torch)
+    for module in pauses.SAVERS:
+        when_imported(module, pauses.install_savers)
+    when_imported("torch._dynamo.callback", pauses.install_compiler)
+    collector.install()
+    _hook_exit()
+    atexit.register(_finish)
+    usual_interval_s = sys.getswitchinterval()
+    os.register_at_fork(after_in_child=lambda: _forked(usual_interval_s))
+
+
+@guarded("every torch probe")
+def _hook_torch(torch: Any) -> None:
+    # First, and without the others if it fails: unless they are hidden from the compiler, they harm.
+    guard.meet_compiler(torch)
+    for probe in (loader, forward, backward, optimizer):
+        probe.install(torch)
+
+
+def _hook_exit() -> None:
+    """By the time `atexit` runs, the interpreter has forgotten the exit code."""
+    original = sys.exit
+
+    @functools.wraps(original)
+    @uncompiled
+    def exit(status: Any = None, /) -> NoReturn:
+        _exit_requested(status)
+        original(status)
+
+    sys.exit = exit
+
+
+@guarded("the exit probe")
+def _exit_requested(status: Any) -> None:
+    guard.session.note_exit(status)
+
+
+@guarded("the fork probe")
+def _forked(usual_interval_s: float) -> None:
+    parent = guard.session
+    _inherited.append(parent)
+    guard.session = Session(parent.given_name)
+    guard.session.detector.has_optimizer = parent.detector.has_optimizer
+    parent.signal_notes.silence()
+    if sampling.is_shortened():  # forked in the middle of a sample
+        sampling.restore_switch_interval(usual_interval_s)
+
+
+@guarded("finishing")
+def _finish() -> None:
+    collector.uninstall()
+    guard.session.finish()

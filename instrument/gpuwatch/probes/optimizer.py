@@ -1,0 +1,81 @@
+"""Times `step` of every optimizer class.
+
+Not with torch's global hooks: an exception skips the second of them, and under `torch.compile` they
+either go silent or break the graph anew.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Final
+
+from gpuwatch.probes import guard
+from gpuwatch.probes.guard import guarded, opaque, uncompiled
+
+PROBE: Final = "the optimizer probe"
+
+
+@guarded(PROBE)
+def install(torch: Any) -> None:
+    base = torch.optim.Optimizer
+    original_patch = base._patch_step_function
+
+    # torch calls this for each new optimizer, and wraps its class's `step` the first time.
+    @functools.wraps(original_patch)
+    @uncompiled
+    def patch_step_function(optimizer: Any) -> None:
+        original_patch(optimizer)
+        _made(type(optimizer))
+
+    base._patch_step_function = patch_step_function
+    for kind in _subclasses(base):
+        if getattr(vars(kind).get("step"), "hooked", False):
+            _wrap_step(kind)
+            guard.session.detector.has_optimizer = True
+
+
+def _subclasses(base: type) -> Iterator[type]:
+    for kind in base.__subclasses__():
+        yield kind
+        yield from _subclasses(kind)
+
+
+@guarded(PROBE)
+def _made(kind: type) -> None:
+    _wrap_step(kind)
+    guard.wake()
+    guard.session.detector.optimizer_made()
+
+
+def _wrap_step(kind: Any) -> None:
+    if not getattr(kind.step, "_gpuwatch_timed", False):
+        kind.step = _timed(kind.step)
+
+
+def _timed(original: Callable[..., Any]) -> Callable[..., Any]:
+    @opaque
+    @functools.wraps(original)
+    @uncompiled
+    def step(optimizer: Any, /, *arguments: Any, **options: Any) -> Any:
+        if guard.is_being_traced() or not _began():
+            return original(optimizer, *arguments, **options)
+        succeeded = False
+        try:
+            loss = original(optimizer, *arguments, **options)
+            succeeded = True
+        finally:
+            _ended(id(optimizer), succeeded)
+        return loss
+
+    step._gpuwatch_timed = True  # type: ignore[attr-defined]
+    return step
+
+
+@guarded(PROBE)
+def _began() -> bool:
+    guard.wake()
+    return guard.session.detector.update_began()
+
+
+@guarded(PROBE)
+def _ended(optimizer: int, succeeded: bool) -> None:
+    guard.session.detector.update_ended(optimizer, succeeded)

@@ -1,0 +1,171 @@
+"""The background threads of a watched process. Twice a second, one frame goes out."""
+
+import contextlib
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Final
+
+import zmq
+
+from gpuwatch.publishing.recorder import Recorder
+from gpuwatch.publishing.server import Server
+from gpuwatch.records import frames, places
+from gpuwatch.records.structs import AnyRecord, End, Loader, Progress, Scalars, Start
+from gpuwatch.stacks.profile import LineProfile
+from gpuwatch.stacks.workers import Inbox
+from gpuwatch.timeline.detector import Detector
+from gpuwatch.timeline.scalars import ScalarBoard
+from gpuwatch.timeline.tally import Tally
+
+TICK_S: Final = 0.5
+_EXIT_PATIENCE_S: Final = 0.9
+_FIRST_STACKS_NS: Final = 2_000_000_000
+_LONGEST_STACKS_PERIOD_NS: Final = 60_000_000_000
+_MAX_DESCRIPTIONS: Final = 8192
+
+
+class Publisher:
+    def __init__(
+        self,
+        start: Start,
+        detector: Detector,
+        scalars: ScalarBoard,
+        name: Callable[[], str],
+        turn_off: Callable[[str, object], None],
+    ) -> None:
+        self.stopped = threading.Event()
+        self.last_progress: Progress | None = None
+        self.inbox: Inbox | None = None
+        self._start = start
+        self._detector = detector
+        self._scalars = scalars
+        self._name = name
+        self._turn_off = turn_off
+        self._tally = Tally(detector)
+        self.profile = LineProfile(detector, self._tally)
+        self._outbox: deque[AnyRecord] = deque([start], maxlen=4096)
+        self._descriptions: list[AnyRecord] = []
+        self._loaders: list[Loader] = []
+        self._tick = 0
+        self._next_stacks_ns = 0
+        self._server: Server | None = None
+        self._end: End | None = None
+        self._wake, self._waker = os.pipe()
+
+    def open(self, runs: Path, budget_bytes: int, while_recording: Callable[[Path], contextlib.AbstractContextManager[None]],) -> None:
+        journal = places.journal_path(runs, self._start.run_id, self._start.rank)
+        self.recorder = Recorder(
+            journal,
+            budget_bytes,
+            while_open=while_recording,
+            on_failure=lambda reason: self._turn_off("recording", reason),
+        )
+        try:
+            address = places.socket_path(runs, self._start.run_id, self._start.rank)
+            self.inbox = Inbox(places.inbox_path(address))
+            self._server = Server(
+                address,
+                describe_run=lambda: self._descriptions,
+                read_stacks=lambda: [self.profile.stacks(self._detector.now_ns(), True)],
+            )
+        except (OSError, zmq.ZMQError) as error:
+            self._turn_off("the socket", error)
+        self._thread = self.in_background("publishing", self._run)
+        self.in_background("stack sampling", lambda: self.profile.sample_until(self.stopped))
+
+    def in_background(self, job: str, work: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:  # noqa: BLE001 - the edge of a thread of ours
+                self._turn_off(job, error)
+
+        thread = threading.Thread(target=guarded, name=f"gpuwatch {job}", daemon=True)
+        thread.start()
+        return thread
+
+    def emit(self, record: AnyRecord) -> None:
+        """Safe on any thread."""
+        self._outbox.append(record)
+
+    def close(self, end: End) -> None:
+        deadline = time.monotonic() + _EXIT_PATIENCE_S
+        self._end = end
+        self.stopped.set()
+        with contextlib.suppress(OSError):
+            os.write(self._waker, b".")
+        self._thread.join(_EXIT_PATIENCE_S)
+        self.recorder.close(max(0.0, deadline - time.monotonic()))
+
+    def _run(self) -> None:
+        try:
+            while self._end is None:
+                next_tick = time.monotonic() + TICK_S
+                self._publish()
+                self._serve_until(next_tick)
+            self._read_inbox()
+            self._publish(self._end)
+        finally:
+            for channel in (self.inbox, self._server):
+                if channel is not None:
+                    channel.close()
+
+    def _serve_until(self, deadline: float) -> None:
+        server = self._server
+        while self._end is None and (remaining_s := deadline - time.monotonic()) > 0:
+            sources = [self._wake] if self.inbox is None else [self._wake, self.inbox.fileno()]
+            if server is not None and server.accepts_requests:
+                sources.append(server.socket)
+            polled = [(source, zmq.POLLIN) for source in sources]
+            for source, _ in zmq.zmq_poll(polled, int(remaining_s * 1000) + 1):
+                if server is not None and source is server.socket:
+                    server.answer_request()
+                else:
+                    self._read_inbox()
+
+    def _read_inbox(self) -> None:
+        for report in self.inbox.reports() if self.inbox is not None else ():
+            self.profile.add_report(report)
+
+    def _publish(self, end: End | None = None) -> None:
+        records = [self._outbox.popleft() for _ in range(len(self._outbox))]
+        loaders = self._detector.feeds.loaders
+        records += [loader for loader in loaders if loader not in self._loaders]
+        self._loaders = loaders
+        steps, progress = self._tally.read(self._name(), int(self.recorder.period_s * 1e9))
+        records += steps
+        if values := self._scalars.take():
+            records.append(Scalars(progress.t_ns, progress.steps, values))
+        records += self.profile.records(progress.t_ns)
+        if end is None and self._needs_stacks(progress):
+            records.append(self.profile.stacks(progress.t_ns))
+        room = _MAX_DESCRIPTIONS - len(self._descriptions)
+        self._descriptions += [record for record in records if _describes_run(record)][:room]
+        records.append(progress)
+        if end is not None:
+            records.append(end)
+        self._tick += 1
+        encoded = frames.encode(frames.Frame(self._tick, self._tick, records))
+        self.last_progress = progress
+        self.recorder.add(self._tick, records, encoded, last=end is not None)
+        if self._server is not None:
+            self._server.publish(self._tick, encoded)
+
+    def _needs_stacks(self, progress: Progress) -> bool:
+        """While nothing moves, at widening intervals: a job that is killed then leaves them."""
+        if progress.quiet_ns < _FIRST_STACKS_NS:
+            self._next_stacks_ns = 0
+        elif progress.t_ns >= self._next_stacks_ns:
+            period_ns = min(progress.quiet_ns // 2, _LONGEST_STACKS_PERIOD_NS)
+            self._next_stacks_ns = progress.t_ns + period_ns
+            return True
+        return False
+
+
+def _describes_run(record: AnyRecord) -> bool:
+    """Whether a viewer needs it however late it comes, unlike a reading of one moment."""
+    return not hasattr(record, "t_ns") and not hasattr(record, "start_ns")

@@ -1,0 +1,85 @@
+"""Samples the job's own GPUs, its processes and the host, on a background thread."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Final
+
+from gpuwatch.hardware import processes
+from gpuwatch.hardware.gpu import Gpu
+from gpuwatch.hardware.gpu_monitor import GpuMonitor
+from gpuwatch.hardware.host import HostReader
+from gpuwatch.hardware.job import JobReader
+from gpuwatch.records.structs import AnyRecord, Cgroup, UnusedGpus, clean_text
+from gpuwatch.timeline.detector import Detector
+
+_PERIOD_S: Final = 1.0
+_EARLY_PERIOD_S: Final = 0.5  # a short run needs enough samples too
+_EARLY_NS: Final = 10_000_000_000
+_LONGEST_SEARCH_PERIOD_S: Final = 60.0
+
+
+class GpuClaim:
+    """Decides which GPUs are this process's. Never by index: CUDA's and NVML's numbers differ."""
+
+    def __init__(self, alone: bool) -> None:
+        self.uuids: set[str] = set()  # as CUDA gives them, from the training thread
+        self.is_unused: dict[int, bool] = {}
+        self._alone = alone
+        self._matched = False
+        self._began = time.monotonic()
+        self._next_search: dict[int, float] = {}
+
+    def __call__(self, gpu: Gpu) -> bool:
+        if self.uuids and not self.uuids.isdisjoint(map(bare_uuid, gpu.uuids())):
+            self._matched = True
+            return True
+        # A rank often has a stray context on GPU 0, but a lone process may really use several.
+        if not self._alone and (self._matched or not self.uuids):
+            return False
+        now = time.monotonic()
+        if now < self._next_search.get(gpu.index, 0):
+            return False
+        self._next_search[gpu.index] = now + min(_LONGEST_SEARCH_PERIOD_S, (now - self._began) / 4)
+        pids = gpu.pids()
+        self.is_unused[gpu.index] = not pids and gpu.is_idle()
+        return os.getpid() in pids and processes.is_local_gpu_pid(os.getpid())
+
+
+def bare_uuid(uuid: str) -> str:
+    return uuid.removeprefix("GPU-").removeprefix("MIG-").lower()
+
+
+def sample_hardware(
+    detector: Detector,
+    claim: GpuClaim,
+    emit: Callable[[AnyRecord], None],
+    stopped: threading.Event,
+    *,
+    samples_host: bool,
+    counters: bool,
+) -> None:
+    gpus = GpuMonitor(detector.now_ns, counters=counters, claim=claim)
+    job, host = JobReader(), HostReader() if samples_host else None
+    if host is not None and host.cgroup.oom_file is not None:
+        emit(Cgroup(clean_text(host.cgroup.oom_file)))
+    sent: dict[int, int] = {}
+    unused: list[int] = []
+    try:
+        while True:
+            t_ns = detector.now_ns()
+            emit(job.read(t_ns, detector.native_thread))
+            if host is not None:
+                emit(host.read(t_ns))
+            for sample in gpus.samples():
+                if sent.get(sample.index) != sample.t_ns:
+                    sent[sample.index] = sample.t_ns
+                    emit(sample)
+            earlier, unused = unused, sorted(i for i, free in claim.is_unused.copy().items() if free)
+            if unused != earlier and not sent:
+                emit(UnusedGpus(t_ns, unused))
+            if stopped.wait(_EARLY_PERIOD_S if t_ns < _EARLY_NS else _PERIOD_S):
+                return
+    finally:
+        gpus.stop()

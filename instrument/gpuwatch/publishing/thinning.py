@@ -1,0 +1,110 @@
+"""Keeps a journal within its budget, by writing less often and in less detail as it fills."""
+
+import statistics
+from collections.abc import Hashable
+from typing import Final
+
+from msgspec.structs import replace
+
+from gpuwatch.records.structs import (
+    RECOUNT,
+    AnyRecord,
+    GpuSample,
+    Lines,
+    Scalars,
+    Site,
+    Steps,
+    merge_lines,
+)
+
+_FIRST_PERIOD_S: Final = 10.0
+_OUTLIER_RATIO: Final = 3
+_MAX_OUTLIERS: Final = 8
+_MAX_ROWS_HELD: Final = 4096
+
+
+def period_s(written_bytes: int, budget_bytes: int) -> float:
+    """0 for the first half of the budget. From there the period doubles each time the room left
+    halves, so each such stage lasts as long as the one before."""
+    room = max(1, budget_bytes - written_bytes) / budget_bytes
+    return 0.0 if room > 0.5 else _FIRST_PERIOD_S * 0.5 / room
+
+
+class Thinner:
+    """Gathers many ticks' records into one frame's: the latest of each reading, and steps merged
+    into totals with their outliers kept."""
+
+    def __init__(self) -> None:
+        self._latest: dict[Hashable, AnyRecord] = {}
+        self._steps: list[Steps] = []
+        self._rows = 0
+
+    def add(self, records: list[AnyRecord]) -> None:
+        for record in records:
+            if isinstance(record, Steps):
+                self._steps.append(record)
+                self._rows += len(record.counts)
+                continue
+            key = _key(record)
+            earlier = self._latest.pop(key, None)
+            if isinstance(record, Lines) and isinstance(earlier, Lines):
+                record = merge_lines(earlier, record)
+            elif isinstance(record, Scalars) and isinstance(earlier, Scalars):
+                record = replace(record, values=earlier.values | record.values)
+            self._latest[key] = record
+        if self._rows > _MAX_ROWS_HELD:
+            self._merge_steps()
+
+    def take(self) -> list[AnyRecord]:
+        self._merge_steps()
+        records = [*self._steps, *self._latest.values()]
+        self._latest, self._steps, self._rows = {}, [], 0
+        return records
+
+    def _merge_steps(self) -> None:
+        if self._steps:
+            self._steps = [_thin(self._steps)]
+            self._rows = len(self._steps[0].counts)
+
+
+def _key(record: AnyRecord) -> Hashable:
+    if isinstance(record, GpuSample):
+        return GpuSample, record.index
+    if isinstance(record, Site):
+        return Site, record.id
+    is_reading = hasattr(record, "t_ns")
+    return type(record) if is_reading else id(record)
+
+
+def _thin(parts: list[Steps]) -> Steps:
+    def joined(columns: list[list[int]]) -> list[int]:
+        return [
+            value
+            for part, column in zip(parts, columns, strict=True)
+            for value in column or [0] * len(part.counts)
+        ]
+
+    names = dict.fromkeys(name for part in parts for name in part.time_ns)
+    times = {name: joined([part.time_ns.get(name, []) for part in parts]) for name in names}
+    counts = joined([part.counts for part in parts])
+    durations = [sum(row) for row in zip(*times.values(), strict=True)] or [0] * len(counts)
+    each = [duration / max(1, count) for duration, count in zip(durations, counts, strict=True)]
+    usual = statistics.median(each)
+    slow = [row for row, spent in enumerate(each) if spent > _OUTLIER_RATIO * usual]
+    alone = sorted(slow, key=each.__getitem__)[-_MAX_OUTLIERS:]
+    alone += [row for row, count in enumerate(counts) if count in (0, RECOUNT)]
+    edges = sorted({0, len(counts), *alone, *(row + 1 for row in alone)})
+
+    def merged(column: list[int]) -> list[int]:
+        return [sum(column[start:end]) for start, end in zip(edges, edges[1:], strict=False)]
+
+    worker_start = merged(joined([part.worker_start_ns for part in parts]))
+    return Steps(
+        parts[0].start_ns,
+        parts[0].first_step,
+        merged(counts),
+        merged(joined([part.samples for part in parts])),
+        merged(joined([part.tokens for part in parts])),
+        {name: merged(column) for name, column in times.items()},
+        worker_start if any(worker_start) else [],
+    )

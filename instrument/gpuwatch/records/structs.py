@@ -1,0 +1,331 @@
+"""The record stream, which is both the wire format and the stored format.
+
+Structs are encoded as arrays, so the order of fields is part of the format. Add a field at the
+end, with a default; never reorder or remove one. Times are nanoseconds since `watch()`, on the
+recording process's monotonic clock. `None` means unknown.
+"""
+
+from typing import Final, Literal
+
+import msgspec
+
+PHASES: Final = (
+    "startup",
+    "data",
+    "forward",
+    "backward",
+    "optimizer",
+    "communication",
+    "eval",
+    "checkpoint",
+    "compile",
+    "gc",
+    "profiling",
+    "other",
+)
+PAUSES: Final = ("eval", "checkpoint", "compile", "profiling")
+
+# In `Steps.counts`: the script has begun to end its steps by hand, so the rows before were not steps.
+RECOUNT: Final = -1
+
+GpuState = Literal["ok", "lost", "denied", "unresponsive"]
+RunState = Literal["running", "finished", "failed", "killed"]
+
+
+class Part(msgspec.Struct, array_like=True, frozen=True):
+    """A value inside a record."""
+
+
+class Record(Part, frozen=True):
+    """One item of the stream, told from the others by its tag."""
+
+
+class ProcessId(Part, frozen=True):
+    """Tells a process from a later one with the same pid, and from one on another machine."""
+
+    pid: int
+    start_ticks: int | None
+    boot: str
+    pid_namespace: str
+
+
+class Start(Record, tag=1, frozen=True):
+    run_id: str
+    rank: int
+    world_size: int
+    host: str
+    process: ProcessId
+    unix_s: float
+    monotonic_ns: int
+
+
+class Progress(Record, tag=2, frozen=True):
+    """The heartbeat. Its totals are cumulative, so they stay exact when detail is thinned or lost.
+
+    The step in progress is included under the phases that look likeliest so far, and a later
+    heartbeat may move that time to another phase.
+    """
+
+    t_ns: int
+    name: str
+    steps: int
+    samples: int | None
+    tokens: int | None
+    time_ns: dict[str, int]
+    worker_start_ns: int = 0  # the part of `data` spent starting and stopping loader workers
+    activity: str = "startup"  # the phase that the training thread is in
+    activity_ns: int = 0  # how long the present pause or named span has lasted
+    quiet_ns: int = 0  # time since the training thread last passed a probe
+    fetching: bool = False
+    device_timed: bool = False
+    data_sampled: bool = False  # there is no loader, so stack samples told `data` from the rest
+    journal_period_ns: int = 0  # the gap between journal frames, once detail is thinned
+
+
+class Steps(Record, tag=3, frozen=True):
+    """Consecutive stretches of time, as columns. A stretch holds `counts[i]` steps: mostly 1, 0 for
+    start-up, more where detail was thinned. A phase with no time has no column."""
+
+    start_ns: int
+    first_step: int
+    counts: list[int]
+    samples: list[int]
+    tokens: list[int]
+    time_ns: dict[str, list[int]]
+    worker_start_ns: list[int] = []
+
+
+class End(Record, tag=4, frozen=True):
+    state: RunState
+    error: str | None = None
+    traceback: str | None = None
+
+
+class Environment(Record, tag=5, frozen=True):
+    command: list[str]
+    directory: str
+    git_commit: str | None
+    versions: dict[str, str]
+    variables: dict[str, str]
+
+
+class TorchSettings(Record, tag=6, frozen=True):
+    threads: int
+    anomaly_detection: bool
+    cudnn_benchmark: bool
+
+
+class Loader(Record, tag=7, frozen=True):
+    """The settings of a DataLoader whose batches were trained on."""
+
+    dataset: str
+    batch_size: int | None
+    num_workers: int
+    prefetch_factor: int | None
+    persistent_workers: bool
+    pin_memory: bool
+
+
+class ProbeOff(Record, tag=8, frozen=True):
+    probe: str
+    reason: str
+
+
+class Scalars(Record, tag=9, frozen=True):
+    t_ns: int
+    step: int
+    values: dict[str, float]
+
+
+class HostSample(Record, tag=10, frozen=True):
+    """The machine, or the cgroup where that is the tighter limit. Rates cover the time since the
+    sample before."""
+
+    t_ns: int
+    cores: float
+    cores_busy: float | None
+    memory_used_bytes: int | None
+    memory_total_bytes: int | None
+    disk_bytes_per_s: float | None = None
+    net_bytes_per_s: float | None = None
+    shm_used_bytes: int | None = None
+    shm_total_bytes: int | None = None
+    cpu_limited: bool = False
+    memory_limited: bool = False
+    throttled_share: float | None = None  # of the cgroup's scheduling periods
+    oom_kills: int | None = None
+
+
+class JobSample(Record, tag=11, frozen=True):
+    """One training process with its workers."""
+
+    t_ns: int
+    cores_allowed: int
+    cores_busy: float | None
+    memory_bytes: int | None
+    workers: int = 0
+    workers_memory_bytes: int | None = None  # what they do not share with any other process
+    disk_bytes_per_s: float | None = None
+    queued_ns: int | None = None  # cumulative: the training thread was runnable, with no CPU
+
+
+class Cgroup(Record, tag=12, frozen=True):
+    """Where a viewer can read the count of out-of-memory kills after the job has died."""
+
+    oom_file: str
+
+
+class GpuProcess(Part, frozen=True):
+    pid: int
+    memory_bytes: int | None
+    utilization_pct: float | None = None
+
+
+class MigSlice(Part, frozen=True):
+    uuid: str | None
+    name: str | None
+    memory_used_bytes: int | None
+    memory_total_bytes: int | None
+    sm_active_pct: float | None
+    processes: list[GpuProcess]
+
+
+class GpuSample(Record, tag=13, frozen=True):
+    t_ns: int
+    index: int
+    uuid: str | None
+    name: str | None
+    state: GpuState
+    utilization_pct: float | None = None
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+    memory_shared: bool = False
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    energy_j: float | None = None  # since this sampler started
+    energy_estimated: bool = False
+    temperature_c: float | None = None
+    sm_clock_mhz: int | None = None
+    sm_clock_max_mhz: int | None = None
+    clock_reasons: int | None = None
+    ecc_errors: int | None = None
+    xids: list[int] = []
+    sm_active_pct: float | None = None
+    tensor_active_pct: float | None = None
+    dram_active_pct: float | None = None
+    pcie_link: tuple[int, int] | None = None  # generation, lanes
+    pcie_link_max: tuple[int, int] | None = None
+    pcie_bytes_per_s: tuple[float, float] | None = None  # out, in
+    nvlink_bytes_per_s: tuple[float, float] | None = None
+    processes: list[GpuProcess] = []
+    slices: list[MigSlice] = []
+    missing: dict[str, int] = {}  # reading -> NVML's error code
+
+
+class AllocatorSample(Record, tag=14, frozen=True):
+    t_ns: int
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_bytes: int
+
+
+# What a sampled stack was doing: running the model, fetching, routine work around the optimizer,
+# logging or sleeping, waiting for the device, or anomaly detection's bookkeeping.
+Role = Literal["", "model", "fetch", "upkeep", "logging", "sync", "anomaly"]
+
+
+class Place(Part, frozen=True):
+    file: str
+    line: int
+    function: str
+    library: bool = False
+
+
+class Site(Record, tag=15, frozen=True):
+    """The innermost line of the user's code in a sampled stack, and the call under it."""
+
+    id: int
+    place: Place
+    call: str | None
+    role: Role
+
+
+class SiteTime(Part, frozen=True):
+    site: int
+    phase: str
+    in_worker: bool
+    samples: int
+    time_ns: int
+    off_cpu_ns: int
+
+
+class Lines(Record, tag=16, frozen=True):
+    """Stack samples since the last such record."""
+
+    t_ns: int
+    times: list[SiteTime]
+    workers_queued_ns: int = 0  # workers were runnable, with no CPU
+
+
+def merge_lines(earlier: Lines, later: Lines) -> Lines:
+    """Adds two up, and keeps the largest 64 entries."""
+    merged: dict[tuple[int, str, bool], SiteTime] = {}
+    for time in (*earlier.times, *later.times):
+        key = (time.site, time.phase, time.in_worker)
+        seen = merged.get(key) or SiteTime(*key, 0, 0, 0)
+        merged[key] = SiteTime(
+            *key,
+            seen.samples + time.samples,
+            seen.time_ns + time.time_ns,
+            seen.off_cpu_ns + time.off_cpu_ns,
+        )
+    largest = sorted(merged.values(), key=lambda time: -time.time_ns)[:64]
+    return Lines(later.t_ns, largest, earlier.workers_queued_ns + later.workers_queued_ns)
+
+
+class Stack(Part, frozen=True):
+    owner: str
+    places: list[Place]  # outermost first
+    in_worker: bool = False
+    fetching_ns: int | None = None  # how long a worker has spent on its present batch
+
+
+class Stacks(Record, tag=17, frozen=True):
+    """Taken while the job makes no progress, or on request. The training thread comes first."""
+
+    t_ns: int
+    stacks: list[Stack]
+
+
+class UnusedGpus(Record, tag=18, frozen=True):
+    """GPUs of this machine with no process and no load, seen while the job has none of its own."""
+
+    t_ns: int
+    indices: list[int]
+
+
+AnyRecord = (
+    Start
+    | Progress
+    | Steps
+    | End
+    | Environment
+    | TorchSettings
+    | Loader
+    | ProbeOff
+    | Scalars
+    | HostSample
+    | JobSample
+    | Cgroup
+    | GpuSample
+    | AllocatorSample
+    | Site
+    | Lines
+    | Stacks
+    | UnusedGpus
+)
+
+
+def clean_text(text: object, limit: int = 4096) -> str:
+    """Makes text fit to encode: MessagePack refuses the lone surrogates that file names can hold."""
+    return str(text)[:limit].encode(errors="replace").decode()

@@ -1,0 +1,94 @@
+"""What the job ran with: its command, commit, versions and the variables that bear on speed."""
+
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+from typing import Final
+
+from gpuwatch.records import redaction
+from gpuwatch.records.structs import Environment, clean_text
+
+_VARIABLES: Final = re.compile(
+    r"(OMP|MKL|OPENBLAS|NUMEXPR|GOMP|KMP|NCCL|GLOO|CUBLAS|CUDNN|XLA|TORCH_NCCL|TORCH_CUDNN)_\w+"
+    r"|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|LAUNCH_BLOCKING|MODULE_LOADING|DEVICE_MAX_CONNECTIONS)"
+    r"|PYTORCH_(CUDA_)?ALLOC_CONF|PYTORCH_NO_CUDA_MEMORY_CACHING|NVIDIA_TF32_OVERRIDE"
+    r"|TORCH_(DISTRIBUTED_DEBUG|LOGS|COMPILE_DEBUG|USE_CUDA_DSA)|TORCHDYNAMO_DISABLE"
+    r"|TOKENIZERS_PARALLELISM|MALLOC_ARENA_MAX|(LOCAL_)?WORLD_SIZE"
+    r"|SLURM_(JOB_ID|CPUS_PER_TASK|NTASKS|NNODES)"
+)
+_PACKAGES: Final = (
+    "gpuwatch",
+    "torch",
+    "numpy",
+    "torchvision",
+    "triton",
+    "transformers",
+    "accelerate",
+    "diffusers",
+    "datasets",
+    "lightning",
+    "pytorch_lightning",
+    "deepspeed",
+    "ray",
+    "jax",
+    "keras",
+    "tensorflow",
+    "wandb",
+)
+_MAX_ARGUMENTS: Final = 512
+
+
+def secrets() -> list[str]:
+    return redaction.known_secrets(sys.orig_argv, dict(os.environ))
+
+
+def describe(directory: str) -> Environment:
+    hidden = secrets()
+    command = redaction.redact_command(sys.orig_argv[:_MAX_ARGUMENTS], hidden)
+    script = Path(directory, sys.argv[0] if sys.argv else "")
+    return Environment(
+        [clean_text(argument) for argument in command],
+        clean_text(directory),
+        git_commit(script) or git_commit(Path(directory)),
+        _versions(),
+        {
+            clean_text(name): clean_text(redaction.redact_text(value, hidden))
+            for name, value in sorted(dict(os.environ).items())
+            if _VARIABLES.fullmatch(name) and not redaction.names_a_secret(name)
+        },
+    )
+
+
+def _versions() -> dict[str, str]:
+    """Of what the script has imported. Looking into a module's own dict imports nothing lazily."""
+
+    def attribute(module: str, name: str) -> object:
+        return getattr(sys.modules.get(module), "__dict__", {}).get(name)
+
+    found = {name: attribute(name, "__version__") for name in _PACKAGES}
+    found |= {"python": platform.python_version(), "cuda": attribute("torch.version", "cuda")}
+    return {name: clean_text(version, 64) for name, version in found.items() if version}
+
+
+def git_commit(start: Path) -> str | None:
+    """Read from the files, because starting `git` would fork a process that may be huge."""
+    try:
+        start = start.resolve()
+        git = next(f / ".git" for f in (start, *start.parents) if (f / ".git").exists())
+        if git.is_file():  # a worktree or a submodule
+            git = git.parent / git.read_text().removeprefix("gitdir:").strip()
+        head = (git / "HEAD").read_text().strip()
+        if head.startswith("ref:"):
+            reference = head.removeprefix("ref:").strip()
+            if (git / "commondir").exists():
+                git = git / (git / "commondir").read_text().strip()
+            if (git / reference).exists():
+                head = (git / reference).read_text().strip()
+            else:
+                packed = (git / "packed-refs").read_text().splitlines()
+                head = next(line for line in packed if line.endswith(f" {reference}")).split()[0]
+    except (OSError, StopIteration, ValueError):
+        return None
+    return head if re.fullmatch(r"[0-9a-f]{40,64}", head) else None

@@ -1,0 +1,87 @@
+"""Tells a run's ranks from the processes around them, and names the run."""
+
+import hashlib
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Final
+
+from gpuwatch.hardware import processes
+from gpuwatch.records.structs import Start, clean_text
+
+_LAUNCHERS: Final = frozenset(
+    {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"}
+)
+
+
+def is_multiprocessing_child() -> bool:
+    """True from the first import of a spawned child, before it is known what the child is for."""
+    process = sys.modules.get("multiprocessing.process")
+    if process is not None and process.parent_process() is not None:
+        return True
+    return any(argument.startswith("from multiprocessing.") for argument in sys.orig_argv)
+
+
+def is_being_spawned() -> bool:
+    """While a child imports the script again, nothing that the script does there is training."""
+    process = sys.modules.get("multiprocessing.process")
+    return process is not None and getattr(process.current_process(), "_inheriting", False)
+
+
+def is_loader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
+def is_launcher() -> bool:
+    return program() in _LAUNCHERS
+
+
+def program() -> str:
+    """The script or module that Python was asked to run."""
+    arguments = iter(sys.orig_argv[1:])
+    for argument in arguments:
+        if argument in ("-W", "-X"):
+            next(arguments, None)
+        elif argument == "-m":
+            return next(arguments, "python")
+        elif argument in ("-c", "-"):
+            break
+        elif not argument.startswith("-"):
+            return Path(argument).name.removesuffix(".py")
+    return "python"
+
+
+def is_first_on_node() -> bool:
+    return not _under_torchrun() or os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def describe(now_ns: int) -> Start:
+    rank, world_size, founder = 0, 1, os.getpid()
+    if _under_torchrun():
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        founder = os.getppid()  # the agent, which every rank of this node shares
+    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    seed = repr((processes.identify(founder), restart)).encode()
+    return Start(
+        hashlib.blake2s(seed, digest_size=5).hexdigest(),
+        rank,
+        world_size,
+        clean_text(socket.gethostname()),
+        processes.identify(os.getpid()),
+        time.time() - now_ns / 1e9,
+        time.monotonic_ns() - now_ns,
+    )
+
+
+def _under_torchrun() -> bool:
+    numbered = all(os.environ.get(name, "").isdecimal() for name in ("RANK", "WORLD_SIZE"))
+    if not numbered or "TORCHELASTIC_RUN_ID" not in os.environ:
+        return False
+    # A rank's children inherit its variables, and the agent was started without them.
+    try:
+        return b"TORCHELASTIC_RUN_ID=" not in Path(f"/proc/{os.getppid()}/environ").read_bytes()
+    except OSError:
+        return False

@@ -1,0 +1,135 @@
+"""Holds a process's timeline, and starts publishing it once the process turns out to be a run."""
+
+import os
+import sys
+import threading
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, Final
+
+from gpuwatch import settings
+from gpuwatch.notices import say
+from gpuwatch.records import places
+from gpuwatch.records.structs import AnyRecord, End, ProbeOff, Progress, Start, clean_text
+from gpuwatch.session import ending, environment, identity
+from gpuwatch.timeline.detector import Detector
+from gpuwatch.timeline.device_clock import DeviceClock
+from gpuwatch.timeline.scalars import ScalarBoard
+
+if TYPE_CHECKING:
+    from gpuwatch.publishing.publisher import Publisher
+    from gpuwatch.publishing.readings import GpuClaim
+
+_MAX_NAME: Final = 200
+
+
+class Session:
+    def __init__(self, name: str | None) -> None:
+        began_ns = perf_counter_ns()
+        self.detector = Detector(lambda: perf_counter_ns() - began_ns)
+        self.phases = self.detector.phases
+        self.scalars = ScalarBoard()
+        self.given_name = name
+        self.publisher: Publisher | None = None
+        self.claim: GpuClaim | None = None
+        self.signal_notes = ending.SignalNotes()
+        self._exit_request: tuple[SystemExit, int] | None = None  # and the steps made before it
+        self.off: dict[str, ProbeOff] = {}
+        self.dormant = True
+        self._pid = os.getpid()
+        self._earlier_exception = ending.uncaught_exception()
+        self._start: Start | None = None
+        self._program = identity.program()
+
+    @property
+    def name(self) -> str:
+        chosen = settings.text(settings.LAUNCH_NAME) or self.given_name
+        return clean_text(chosen or settings.text("GPUWATCH_NAME") or self._program, _MAX_NAME)
+
+    def wake(self) -> None:
+        """Makes this process a run, unless it is a loader's worker."""
+        if identity.is_being_spawned():
+            return
+        self.dormant = False
+        if identity.is_loader_worker():
+            return
+        # Imported here, so that helpers and workers load no ZeroMQ; and on this thread, so that a
+        # fork never catches one of ours holding an import lock.
+        from gpuwatch.publishing import readings
+        from gpuwatch.publishing.publisher import Publisher
+
+        start = self._start = identity.describe(self.detector.now_ns())
+        publisher = Publisher(start, self.detector, self.scalars, lambda: self.name, self.turn_off)
+        claim = self.claim = readings.GpuClaim(alone=start.world_size == 1)
+        if start.rank == 0:
+            say(f"watching {self.name}; to look, run: gpuwatch {start.run_id}")
+        self.publisher = publisher
+        for off in self.off.values():
+            publisher.emit(off)
+        publisher.open(places.runs_folder(), settings.journal_budget_bytes(), self.signal_notes.armed)
+        publisher.in_background(
+            "hardware sampling",
+            lambda: readings.sample_hardware(
+                self.detector,
+                claim,
+                publisher.emit,
+                publisher.stopped,
+                samples_host=identity.is_first_on_node(),
+                counters=settings.is_on("GPUWATCH_GPM"),
+            ),
+        )
+        self.describe_environment()
+        if identity.is_multiprocessing_child():
+            from multiprocessing.util import Finalize
+
+            # A forked child skips `atexit`, and its exception is in flight only here.
+            Finalize(None, lambda: self.finish(sys.exc_info()[1]), exitpriority=100)
+
+    def describe_environment(self) -> None:
+        if (publisher := self.publisher) is not None:
+            directory = os.getcwd()
+            publisher.in_background(
+                "the environment's record", lambda: self.emit(environment.describe(directory))
+            )
+
+    def emit(self, record: AnyRecord) -> None:
+        if self.publisher is not None:
+            self.publisher.emit(record)
+
+    def turn_off(self, part: str, cause: object) -> None:
+        if part not in self.off:
+            reason = f"{type(cause).__name__}: {cause}" if isinstance(cause, Exception) else cause
+            self.off[part] = ProbeOff(part, clean_text(reason, 300))
+            self.emit(self.off[part])
+            say(f"{part} is off, and training goes on ({self.off[part].reason})")
+
+    def note_exit(self, status: object) -> None:
+        if threading.current_thread() is threading.main_thread():  # elsewhere it ends one thread
+            self._exit_request = (SystemExit(status), self.phases.steps)
+
+    def finish(self, error: BaseException | None = None) -> None:
+        publisher, self.publisher = self.publisher, None
+        if publisher is None or os.getpid() != self._pid:
+            return
+        self.detector.finish()
+        if isinstance(self.phases.clock, DeviceClock):
+            self.phases.clock.finish()
+        end = ending.describe(error or self._final_error())
+        publisher.close(end)
+        if self._start is not None and self._start.rank == 0 and publisher.last_progress:
+            saved = publisher.recorder.working
+            say(_closing_line(self._start, publisher.last_progress, end, saved))
+
+    def _final_error(self) -> BaseException | None:
+        if (error := ending.uncaught_exception()) is not self._earlier_exception:
+            return error
+        if self._exit_request is not None and self._exit_request[1] == self.phases.steps:
+            return self._exit_request[0]
+        return None
+
+
+def _closing_line(start: Start, progress: Progress, end: End, saved: bool) -> str:
+    totals = f"{progress.steps:,} step{'s' * (progress.steps != 1)}"
+    if progress.samples is not None:
+        totals += f", {progress.samples:,} samples" + " on this rank" * (start.world_size > 1)
+    details = f"for details, run: gpuwatch report {start.run_id}" if saved else "it was not saved"
+    return f"{progress.name} {end.state} after {totals} in {progress.t_ns / 1e9:,.1f} s; {details}"

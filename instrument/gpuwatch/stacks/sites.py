@@ -1,0 +1,173 @@
+"""Reduces a stack to the innermost line of the user's code, and what it was doing there."""
+
+import functools
+import linecache
+import os
+import re
+import sys
+from itertools import islice
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Final, NamedTuple
+
+from gpuwatch.records.structs import Place, Role, clean_text
+
+# Innermost first: code, instruction offset. Never frames, which would keep tensors alive.
+RawStack = tuple[tuple[CodeType, int], ...]
+
+_MAX_DEPTH: Final = 200
+_OWN_FOLDER: Final = str(Path(__file__).parent.parent) + os.sep
+_STANDARD_LIBRARY: Final = os.path.dirname(os.__file__) + os.sep
+_INSTALLED: Final = re.compile(r".*/(?:site|dist)-packages/")
+_CALLED_NAME: Final = re.compile(r"([A-Za-z_][\w.]*)\(")
+
+_FETCH: Final = re.compile(
+    r"batch(?!_?norm)|fetch|(^|[_.])(load|loader|data|dataset|read|decode|next|collate)($|[_.])"
+    r"|__getitem__|__next__|^queue\.",
+    re.IGNORECASE,
+)
+_UPKEEP: Final = re.compile(
+    r"^torch\.(optim|amp|cuda\.amp|nn\.|_compile|autograd|utils\._contextlib|utils\.data)"
+    r"|(^|\.)(zero_grad|backward|step|no_grad)$|^gc\.collect$"
+)
+_UPDATE_BY_HAND: Final = re.compile(r"\bgrads?\b|parameters\(\)|\.(lerp|mul|add|sub|copy)_\(")
+_LOGGING: Final = re.compile(
+    r"^(print|sleep|logging|wandb|tqdm|mlflow|matplotlib|json|csv|subprocess|requests|rich)\b"
+    r"|tensorboard|\.(sleep|write|flush|fsync|savefig|add_scalars?|add_histogram|add_images?)$"
+    r"|^_?log(ger)?[._]"
+)
+_SYNC: Final = re.compile(r"(^|\.)(item|cpu|numpy|tolist|synchronize)$")
+
+
+class Located(NamedTuple):
+    place: Place
+    call: str | None
+    role: Role
+
+
+def walk(frame: FrameType | None) -> RawStack:
+    stack = []
+    while frame is not None and len(stack) < _MAX_DEPTH:
+        stack.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(stack)
+
+
+def stack_of(thread: int) -> RawStack:
+    return walk(sys._current_frames().get(thread))
+
+
+def places(stack: RawStack) -> list[Place]:
+    """Outermost first, as in a traceback."""
+    return [_place(code, offset) for code, offset in reversed(_without_ours(stack))]
+
+
+def locate(stack: RawStack) -> Located | None:
+    stack = _without_ours(stack)
+    if not stack:
+        return None
+    own = [depth for depth, (code, _) in enumerate(stack) if not is_library(code.co_filename)]
+    depth = own[0] if own else 0
+    code, offset = stack[depth]
+    call = _library_name(stack[depth - 1][0]) if depth else _called_name(code, offset)
+    # The outermost functions are the loop itself, whatever they are called.
+    callers = [stack[at][0].co_name for at in own[:-1]]
+    place = _place(code, offset)
+    source = linecache.getline(code.co_filename, place.line)
+    return Located(place, call, _role(stack, call or "", source, callers))
+
+
+def _role(stack: RawStack, call: str, source: str, callers: list[str]) -> Role:
+    names = {code.co_name for code, _ in stack}
+    if "format_stack" in names and any("/torch/fx/" in code.co_filename for code, _ in stack):
+        return "anomaly"
+    if _SYNC.search(call):
+        return "sync"
+    if "_call_impl" not in names and any(map(_FETCH.search, filter(_is_no_loop, callers))):
+        return "fetch"
+    if "_call_impl" in names:
+        return "model"
+    if _LOGGING.search(call) or any(_LOGGING.search(name) for name in callers[:2]):
+        return "logging"
+    if _UPKEEP.search(call) or _UPDATE_BY_HAND.search(source):
+        return "upkeep"
+    return "fetch" if _FETCH.search(call) else ""
+
+
+def _is_no_loop(function: str) -> bool:
+    """`train_batch` and `log_batch` have a batch in their name, and fetch none."""
+    return not re.match(r"_?(train|run|fit|step|process|log|on_|forward|eval|compute)", function)
+
+
+def comes_before(stack: RawStack, forward_call: RawStack) -> bool:
+    """Whether `stack` is above the call of the model, in the function where the two part."""
+    for (code, offset), (forward_code, forward_offset) in zip(
+        reversed(stack), reversed(forward_call), strict=False
+    ):
+        if code is not forward_code:
+            return False
+        if (line := _line(code, offset)) != (forward_line := _line(code, forward_offset)):
+            return line < forward_line
+    return False
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library(file: str) -> bool:
+    if file.startswith("<"):
+        return file not in ("<string>", "<stdin>")
+    # A program that is itself installed, and run with `python -m`, is still the user's code.
+    main_package = getattr(sys.modules.get("__main__"), "__package__", None) or ""
+    if installed := _INSTALLED.match(file):
+        return file[installed.end() :].split("/")[0] != main_package.split(".")[0]
+    return file.startswith((_STANDARD_LIBRARY, _OWN_FOLDER))
+
+
+def _without_ours(stack: RawStack) -> RawStack:
+    return tuple(entry for entry in stack if not entry[0].co_filename.startswith(_OWN_FOLDER))
+
+
+def _place(code: CodeType, offset: int) -> Place:
+    file = code.co_filename
+    path = file if file.startswith("<") else os.path.abspath(file)
+    return Place(clean_text(path), _line(code, offset), clean_text(code.co_name), is_library(file))
+
+
+@functools.lru_cache(maxsize=4096)
+def _lines(code: CodeType, file: str) -> tuple[tuple[int, int | None], ...]:
+    del file  # part of the key: code objects compare equal across files
+    return tuple((end, line) for _, end, line in code.co_lines())
+
+
+def _line(code: CodeType, offset: int) -> int:
+    # The jump at the foot of a loop, where a thread often stops, may have no line of its own.
+    known = code.co_firstlineno
+    for end, line in _lines(code, code.co_filename):
+        known = line or known
+        if offset < end:
+            break
+    return known
+
+
+def _library_name(code: CodeType) -> str:
+    file = code.co_filename
+    inside = _INSTALLED.sub("", file).removeprefix(_STANDARD_LIBRARY).removesuffix(".py")
+    module = inside.removesuffix("/__init__").replace("/", ".").removeprefix("<frozen ").strip(">")
+    return clean_text(f"{module}.{getattr(code, 'co_qualname', code.co_name)}", 200)
+
+
+def _called_name(code: CodeType, offset: int) -> str | None:
+    """A function written in C leaves no frame, so its name is read from the source."""
+    text = linecache.getline(code.co_filename, _line(code, offset))
+    if not hasattr(code, "co_positions"):  # Python 3.10
+        found = _CALLED_NAME.search(text)
+        return found[1] if found else None
+    first, last, start, end = next(islice(code.co_positions(), max(0, offset) // 2, None))
+    call = text.encode(errors="replace")[start : end if first == last else None]
+    outside_brackets = call.decode(errors="replace").rstrip()
+    if first == last and not outside_brackets.endswith(")"):
+        return None
+    # Only names are kept, since arguments may hold secrets.
+    while (shorter := re.sub(r"\([^()]*\)|\[[^\[\]]*\]", "", outside_brackets)) != outside_brackets:
+        outside_brackets = shorter
+    found = re.search(r"([A-Za-z_][\w.]*)$", outside_brackets.split("(")[0])
+    return found[1] if found else None

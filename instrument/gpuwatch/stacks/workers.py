@@ -1,0 +1,140 @@
+"""Samples a DataLoader worker from inside, and sends what it finds to the training process."""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Final
+
+import msgspec
+
+from gpuwatch.hardware.processes import queued_ns
+from gpuwatch.records.structs import Place, Role
+from gpuwatch.stacks.sampling import StackSampler
+from gpuwatch.stacks.sites import Located, RawStack, places
+
+_SAMPLES_PER_S: Final = 40  # shared between a loader's workers
+_SLOWEST_PERIOD_S: Final = 0.25
+_REPORT_PERIOD_S: Final = 0.5
+_MAX_DATAGRAM_BYTES: Final = 1 << 16
+_MAX_REPORTED: Final = 48
+
+
+class WorkerReport(msgspec.Struct, array_like=True):
+    pid: int
+    worker: int
+    times: list[tuple[Place, str | None, Role, int, int, int]]  # samples, time, time off the CPU
+    queued_ns: int
+    stack: list[Place]  # empty between fetches
+    fetching_ns: int | None
+    leaving: bool = False
+
+
+class SampledInit:
+    """Stands in for a loader's `worker_init_fn` while it starts its workers. Picklable."""
+
+    def __init__(self, original: Callable[[int], None] | None, inbox: str, workers: int) -> None:
+        self.original = original
+        self._inbox = inbox
+        self._workers = workers
+
+    def __call__(self, worker: int) -> None:
+        with contextlib.suppress(OSError, RuntimeError):
+            period_s = min(_SLOWEST_PERIOD_S, self._workers / _SAMPLES_PER_S)
+            _WorkerSampler(self._inbox, worker, period_s).start()
+        if self.original is not None:
+            self.original(worker)
+
+
+class _WorkerSampler:
+    def __init__(self, inbox: str, worker: int, period_s: float) -> None:
+        self._inbox = inbox
+        self._worker = worker
+        self._period_s = period_s
+        self._thread = threading.get_ident()
+        self._native_thread = threading.get_native_id()
+        self._cpu_clock = time.pthread_getcpuclockid(self._thread)
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.setblocking(False)
+        self._times: dict[Located, list[int]] = {}
+        self._queued_ns = queued_ns(self._native_thread) or 0
+        self._fetch: RawStack = ()
+        self._fetching_ns = 0
+
+    def start(self) -> None:
+        from multiprocessing.util import Finalize
+
+        threading.Thread(target=self._run, name="gpuwatch-stacks", daemon=True).start()
+        Finalize(None, self._report, (True,), exitpriority=0)  # `atexit` does not run in a worker
+
+    def _run(self) -> None:
+        sampler = StackSampler(lambda: None)
+        reported = time.monotonic()
+        with contextlib.suppress(Exception):  # nothing of ours may print or raise in a worker
+            while True:
+                sample, _ = sampler.next(self._thread, self._cpu_clock, self._period_s)
+                self._fetch = _inside_fetch(sample.stack)
+                self._fetching_ns = self._fetching_ns + sample.weight_ns if self._fetch else 0
+                if (located := sampler.locate(self._fetch)) is not None:
+                    totals = self._times.setdefault(located, [0, 0, 0])
+                    totals[0] += 1
+                    totals[1] += sample.weight_ns
+                    totals[2] += sample.weight_ns * sample.off_cpu
+                if time.monotonic() - reported >= _REPORT_PERIOD_S:
+                    self._report()
+                    reported = time.monotonic()
+
+    def _report(self, leaving: bool = False) -> None:
+        times, self._times = list(self._times.items()), {}
+        earlier, self._queued_ns = self._queued_ns, queued_ns(self._native_thread) or 0
+        report = WorkerReport(
+            os.getpid(),
+            self._worker,
+            [(*located, count, ns, off) for located, (count, ns, off) in times[:_MAX_REPORTED]],
+            max(0, self._queued_ns - earlier),
+            places(self._fetch)[-_MAX_REPORTED:],
+            self._fetching_ns if self._fetch else None,
+            leaving,
+        )
+        with contextlib.suppress(OSError):  # the inbox is full or gone: drop the report
+            self._socket.sendto(msgspec.msgpack.encode(report), self._inbox)
+
+
+def _inside_fetch(stack: RawStack) -> RawStack:
+    """The frames from torch's fetcher down. Above them are the wait for work, and the frames that
+    a fork copied from the parent."""
+    for depth, (code, _) in enumerate(stack):
+        if code.co_name == "fetch" and code.co_filename.endswith("_utils/fetch.py"):
+            return stack[: depth + 1]
+    return ()
+
+
+class Inbox:
+    """The training process's end. It lies in the private socket folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._decoder = msgspec.msgpack.Decoder(WorkerReport)
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.setblocking(False)
+        path.unlink(missing_ok=True)
+        self._socket.bind(str(path))
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def reports(self) -> list[WorkerReport]:
+        reports = []
+        with contextlib.suppress(BlockingIOError):
+            for _ in range(64):
+                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+                    reports.append(self._decoder.decode(self._socket.recv(_MAX_DATAGRAM_BYTES)))
+        return reports
+
+    def close(self) -> None:
+        self._socket.close()
+        with contextlib.suppress(OSError):
+            self.path.unlink()

@@ -1,0 +1,231 @@
+"""Takes the probes' events, keeps those of the training thread, and finds the steps in them."""
+
+import threading
+import time
+from collections.abc import Callable
+from threading import get_ident
+from typing import Final
+
+from gpuwatch.records.structs import PAUSES, RECOUNT
+from gpuwatch.timeline.feeds import Feed, Feeds
+from gpuwatch.timeline.ledger import COMPILE, DATA, EVAL, FORWARD, GAP, OTHER, PHASE_SLOTS, Ledger
+from gpuwatch.timeline.phases import Phases
+
+MAX_NAMED_SPANS: Final = 32
+_PAUSE_SLOTS: Final = frozenset(PHASE_SLOTS[name] for name in PAUSES)
+
+
+class Detector:
+    """Each `…_began` says whether the event counts; only then must its `…_ended` be called."""
+
+    def __init__(self, now_ns: Callable[[], int]) -> None:
+        self.now_ns = now_ns
+        self.ledger = Ledger()
+        self.phases = Phases(self.ledger, now_ns)
+        self.feeds = Feeds()
+        self.slots = dict(PHASE_SLOTS)
+        self.totals: tuple[int, int | None, int | None] = (0, None, None)  # steps, samples, tokens
+        self.has_optimizer = False
+        self.manual = False
+        self.in_backward = False
+        self.fetching: dict[int, Feed] = {}  # by thread
+        self.span_began_ns = 0
+        self.collected_ns = 0
+        self._spans: list[int] = []
+        self._samples = self._tokens = 0
+        self._given_samples = self._given_tokens = False
+        self._stepped: set[int] = set()
+        self._fetched_since_update = False
+        self._updated_in_backward = False
+        self._adopt_thread()
+
+    def _adopt_thread(self) -> None:
+        self.thread = get_ident()
+        self.native_thread = threading.get_native_id()
+        self.thread_cpu_clock = time.pthread_getcpuclockid(self.thread)
+        self._thread_object = threading.current_thread()
+
+    def on_training_thread(self) -> bool:
+        """A thread that trains takes over from one that never has, or has ended."""
+        if get_ident() != self.thread:
+            if self.in_backward or not (self.phases.starting or not self._thread_object.is_alive()):
+                return False
+            self._adopt_thread()
+        return True
+
+    def _is_nested(self) -> bool:
+        return self.in_backward or self.thread in self.fetching or self.phases.span == COMPILE
+
+    def fetch_began(self, feed: Feed, with_grad: bool = True) -> bool:
+        thread = get_ident()
+        if thread in self.fetching:
+            return False  # a loader inside a dataset, or inside `batches()`
+        feed.in_background = thread != self.thread or self.in_backward
+        if not feed.in_background:
+            feed.evaluating |= self.phases.span == EVAL and not feed.trained
+            self.phases.fetch_began(feed, with_grad)
+        self.fetching[thread] = feed
+        return True
+
+    def fetch_ended(
+        self, feed: Feed, size: tuple[int | None, int | None] | None, finished: bool = False
+    ) -> None:
+        """`size` holds the samples and tokens of the batch, if one came."""
+        self.fetching.pop(get_ident(), None)
+        feed.finished = finished
+        if size is not None:
+            self.feeds.add(feed, *size)
+        if not feed.in_background:
+            self.phases.fetch_ended(feed, size is not None)
+            self._fetched_since_update |= size is not None and not feed.evaluating
+
+    def model_called(self, model: int, training_mode: bool, with_grad: bool) -> bool:
+        """Returns True if `inference_ended` must follow."""
+        if get_ident() != self.thread or self._is_nested():
+            return False
+        if training_mode and with_grad:
+            self.phases.forward_began(model)
+            return False
+        self.phases.inference_began(model, training_mode, with_grad)
+        return True
+
+    def backward_began(self) -> bool:
+        if not self.on_training_thread() or self._is_nested() or self.phases.span == EVAL:
+            return False
+        if (mistaken := self.phases.backward_began()) is not None:
+            mistaken.evaluating = False
+        self.in_backward = True
+        if self.feeds.take():
+            self.phases.fed = True
+        elif self.feeds.samples_incomplete:
+            self.phases.fed = False
+        return True
+
+    def backward_ended(self, succeeded: bool) -> None:
+        self.in_backward = False
+        self.phases.backward_ended()
+        updated, self._updated_in_backward = self._updated_in_backward, False
+        if succeeded and not self.manual and (updated or not self.has_optimizer):
+            self._end_step(*self.feeds.end_step())
+
+    def optimizer_made(self) -> None:
+        self.has_optimizer = True
+        if get_ident() == self.thread:
+            self.phases.end_startup(began=False)
+
+    def update_began(self) -> bool:
+        self.has_optimizer = True
+        if self.in_backward:
+            self._updated_in_backward = True
+            return False
+        if not self.on_training_thread() or self.phases.updating or self._is_nested():
+            return False
+        if self.phases.span == EVAL:
+            return False
+        self.phases.update_began()
+        return True
+
+    def update_ended(self, optimizer: int, succeeded: bool) -> None:
+        self.phases.update_ended()
+        if not succeeded or self.manual:
+            return
+        # A second optimizer on the same batch belongs to the step that the first one ended.
+        if self._fetched_since_update or optimizer in self._stepped or not self._stepped:
+            self._stepped = {optimizer}
+            self._fetched_since_update = False
+            self._end_step(*self.feeds.end_step())
+        else:
+            self._stepped.add(optimizer)
+
+    def step_by_hand(self, samples: int | None, tokens: int | None) -> None:
+        if not self.on_training_thread():
+            return
+        phases = self.phases
+        if not phases.began:
+            phases.end_startup()  # so the first step, whose start nothing shows, goes untimed
+        else:
+            phases.go(GAP)
+        phases.starting = False
+        phases.settle()
+        found_samples, found_tokens = self.feeds.end_step()
+        if not self.manual:
+            self.manual = True
+            if phases.steps:
+                # What was detected so far was all part of this first step.
+                found_samples += self._samples
+                found_tokens += self._tokens
+                phases.steps = self._samples = self._tokens = 0
+                phases.clock.close(RECOUNT, 0, 0)
+        self._given_samples |= samples is not None
+        self._given_tokens |= tokens is not None
+        self._end_step(
+            found_samples if samples is None else samples,
+            found_tokens if tokens is None else tokens,
+        )
+
+    def _end_step(self, samples: int, tokens: int) -> None:
+        self.phases.steps += 1
+        self._count(samples, tokens)
+        self.phases.clock.close(1, samples, tokens)
+
+    def _count(self, samples: int, tokens: int) -> None:
+        feeds = self.feeds
+        self._samples += samples
+        self._tokens += tokens
+        knows_samples = self._given_samples or (feeds.saw_samples and not feeds.samples_incomplete)
+        knows_tokens = self._given_tokens or (feeds.saw_tokens and not feeds.tokens_incomplete)
+        self.totals = (
+            self.phases.steps,
+            self._samples if knows_samples else None,
+            self._tokens if knows_tokens else None,
+        )
+
+    def span_began(self, name: str, automatic: bool = False) -> bool:
+        # The backward pass of a compiled model is compiled on autograd's thread.
+        if get_ident() != self.thread and not (automatic and self.in_backward):
+            return False
+        if automatic and self.thread in self.fetching:
+            return False  # a dataset that fills its cache with `torch.save` is still a wait for data
+        slot = self.slots.get(name)
+        if slot is None:
+            has_room = len(self.slots) < len(PHASE_SLOTS) + MAX_NAMED_SPANS
+            slot = self.slots.setdefault(name, self.ledger.add_slot()) if has_room else OTHER
+        if slot in (DATA, FORWARD) and not self.phases.began:
+            self.phases.end_startup()
+        if slot == DATA:
+            self.phases.fed = self.phases.arrived = True
+        self._spans.append(slot)
+        self._enter_span()
+        return True
+
+    def span_ended(self) -> None:
+        del self._spans[-1:]
+        self._enter_span()
+
+    def _enter_span(self) -> None:
+        """The outermost pause keeps all inside it; among other spans the innermost wins."""
+        pause = next((slot for slot in self._spans if slot in _PAUSE_SLOTS), None)
+        span = pause or (self._spans[-1] if self._spans else None)
+        changed = span != self.phases.span
+        self.phases.span = span
+        self.phases.go(self.phases.slot)
+        if changed:
+            self.span_began_ns = self.phases.moved_ns
+
+    def collected(self, duration_ns: int) -> None:
+        self.collected_ns += duration_ns
+        self.phases.clock.collected(duration_ns)
+
+    def recover(self) -> None:
+        """After a probe has failed: the end of what it began will never be reported."""
+        if get_ident() == self.thread:
+            self.fetching.pop(self.thread, None)
+            self.in_backward = self.phases.updating = False
+            self._spans.clear()
+            self.phases.span, self.phases.slot = None, GAP
+
+    def finish(self) -> None:
+        self.phases.go(GAP)
+        self.phases.settle(final=True)
+        if not self.manual:
+            self._count(*self.feeds.drain())  # micro-batches that no update followed

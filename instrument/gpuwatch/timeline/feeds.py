@@ -1,0 +1,136 @@
+"""Works out which fetched batches were trained on.
+
+Fetching a batch does not make it a training batch: it may be for validation, a peek before training
+or a prefetch that the job never reaches. So batches queue up, and each backward pass takes one.
+"""
+
+from collections import deque
+from typing import Final
+
+from gpuwatch.records.structs import Loader
+
+_MAX_QUEUED_BATCHES: Final = 4096
+_MAX_FEEDS: Final = 8
+# Steps in a row with no new batch, after which the batches must be coming from somewhere unseen.
+# A live pass gets longer, because a script may take many steps on each of its batches.
+_UNFED_AFTER_THE_PASS: Final = 3
+_UNFED_DURING_THE_PASS: Final = 128
+
+
+class Feed:
+    """One pass over a source of batches."""
+
+    def __init__(self, loader: Loader | None = None, starts_workers: bool = False) -> None:
+        self.loader = loader
+        self.starts_workers = starts_workers
+        self.batches: deque[tuple[int | None, int | None]] = deque(maxlen=_MAX_QUEUED_BATCHES)
+        self.fetches = 0
+        self.in_background = False
+        self.trained = False
+        self.evaluating = False
+        self.finished = False
+        self.fetched_this_step = 0
+        self.taken_this_step = 0
+        self.fetched_last_step = False
+
+
+class Feeds:
+    def __init__(self) -> None:
+        self.loaders: list[Loader] = []
+        self.saw_samples = False
+        self.saw_tokens = False
+        self.samples_incomplete = False
+        self.tokens_incomplete = False
+        self._feeds: deque[Feed] = deque(maxlen=_MAX_FEEDS)
+        self._latest: Feed | None = None
+        self._samples = 0
+        self._tokens = 0
+        self._fed_this_step = False
+        self._unfed_steps = 0
+
+    def add(self, feed: Feed, samples: int | None, tokens: int | None) -> None:
+        """Safe on any thread."""
+        feed.batches.append((samples, tokens))
+        feed.fetches += 1
+        feed.fetched_this_step += 1
+        if feed not in self._feeds:
+            self._feeds.append(feed)
+
+    def take(self) -> bool:
+        """Takes the batches of one backward pass. Says whether the training thread fetched them."""
+        feeds = [feed for feed in list(self._feeds) if feed.batches and not feed.evaluating]
+        if len(feeds) > 1:
+            feeds = self._choose(feeds)
+        elif feeds and not self._is_plausible(feeds[0]):
+            feeds = []
+        for feed in feeds:
+            self._take(feed, 1)
+        return bool(feeds) and not feeds[0].in_background
+
+    @staticmethod
+    def _is_plausible(feed: Feed) -> bool:
+        return feed.trained or feed.in_background or feed.fetched_this_step > 0
+
+    def _choose(self, feeds: list[Feed]) -> list[Feed]:
+        own = [feed for feed in feeds if not feed.in_background]
+        prefetched = [feed for feed in feeds if feed.in_background]
+        if chosen := (
+            [feed for feed in own if feed.trained and feed.finished]
+            or [feed for feed in own if feed.trained and feed.fetched_this_step]
+            or [feed for feed in own if feed.fetched_this_step][-1:]
+            or [feed for feed in own if feed.trained][-1:]
+            or [feed for feed in prefetched if feed.trained][:1]
+        ):
+            return chosen
+        # A prefetch thread hides what its batches are for. Passes before the newest were not trained.
+        for feed in prefetched[:-1]:
+            feed.evaluating = True
+        return prefetched[-1:]
+
+    def _take(self, feed: Feed, count: int) -> None:
+        if not feed.trained:
+            feed.trained = True
+            if feed.loader is not None and feed.loader not in self.loaders[-_MAX_FEEDS:]:
+                self.loaders = [*self.loaders[1 - _MAX_FEEDS :], feed.loader]
+        self._latest = feed
+        self._fed_this_step = True
+        feed.taken_this_step += count
+        for _ in range(count):
+            samples, tokens = feed.batches.popleft()
+            if samples is None:
+                self.samples_incomplete = True
+            else:
+                self._samples += samples
+                self.saw_samples = True
+            if tokens is not None:
+                self._tokens += tokens
+                self.saw_tokens = True
+
+    def end_step(self) -> tuple[int, int]:
+        """The samples and tokens that the step trained on."""
+        if not self._fed_this_step:
+            self.take()
+        for feed in list(self._feeds):
+            # A pass that gives more than is taken, step after step, is not a prefetch: the script
+            # joins batches, or draws from a second loader.
+            steady = feed.fetched_last_step and not feed.evaluating and not feed.in_background
+            if steady and feed.fetched_this_step > feed.taken_this_step:
+                self._take(feed, len(feed.batches))
+            feed.fetched_last_step = feed.fetched_this_step > 0
+            feed.fetched_this_step = feed.taken_this_step = 0
+            if feed.finished and not feed.batches:
+                self._feeds.remove(feed)
+        if self._fed_this_step:
+            self._unfed_steps = 0
+        elif self._latest is not None:
+            self._unfed_steps += 1
+            patience = _UNFED_AFTER_THE_PASS if self._latest.finished else _UNFED_DURING_THE_PASS
+            if self._unfed_steps >= patience:
+                self.samples_incomplete = self.tokens_incomplete = True
+        return self.drain()
+
+    def drain(self) -> tuple[int, int]:
+        counts = self._samples, self._tokens
+        self._samples = self._tokens = 0
+        self._fed_this_step = False
+        return counts

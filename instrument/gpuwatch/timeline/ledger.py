@@ -1,0 +1,114 @@
+"""Adds up time. Every nanosecond is in exactly one slot, so phases always sum to the wall time."""
+
+from collections import deque
+from typing import Final, Protocol
+
+from gpuwatch.records.structs import PHASES, RECOUNT
+
+# A row is a list: three counts, a slot for each phase, then slots that are no phase of their own.
+COUNT, SAMPLES, TOKENS = range(3)
+FIRST_PHASE: Final = 3
+(
+    STARTUP,
+    DATA,
+    FORWARD,
+    BACKWARD,
+    OPTIMIZER,
+    COMMUNICATION,
+    EVAL,
+    CHECKPOINT,
+    COMPILE,
+    GC,
+    PROFILING,
+    OTHER,
+    WORKER_START,
+    # Time waits in these until later events show what it was.
+    GAP,
+    FETCH,
+    INFERENCE,
+    HELD_FETCH,
+    HELD_WORKER_START,
+    HELD_WORK,
+    FIRST_NAMED,
+) = range(FIRST_PHASE, FIRST_PHASE + len(PHASES) + 8)
+
+PHASE_SLOTS: Final = {name: slot for slot, name in enumerate(PHASES, FIRST_PHASE)}
+_KEEP_THEIR_COLLECTIONS: Final = frozenset({EVAL, CHECKPOINT, COMPILE, PROFILING, INFERENCE})
+# Bounds memory if the publisher dies; it takes a few thousand rows at a time.
+_MAX_ROWS: Final = 1 << 17
+
+
+class Clock(Protocol):
+    """Decides when each change of phase took effect. On a CPU that is at once, so the ledger is
+    its own clock; on an accelerator it is when the device gets there."""
+
+    def switch(self, slot: int, host_ns: int) -> None:
+        """From now on, time goes to `slot`."""
+
+    def move(self, source: int, target: int, share: float = 1.0) -> None:
+        """Moves time that was counted up to the last switch."""
+
+    def collected(self, duration_ns: int) -> None:
+        """Garbage collection took this long since the last switch."""
+
+    def close(self, count: int, samples: int, tokens: int) -> None:
+        """Ends the row at the last switch."""
+
+    def close_startup(self) -> None:
+        """Ends the row at the last switch, as start-up. Named spans keep their time."""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.rows: deque[list[int]] = deque(maxlen=_MAX_ROWS)
+        self.open = [0] * FIRST_NAMED
+        self.slot = GAP
+        self.last_ns = 0
+        self._blank = [0] * FIRST_NAMED
+        self._collected_ns = 0
+
+    def add_slot(self) -> int:
+        self._blank.append(0)
+        self.open.append(0)
+        return len(self.open) - 1
+
+    def switch(self, slot: int, host_ns: int) -> None:
+        spent = host_ns - self.last_ns
+        if spent > 0:
+            if self._collected_ns:
+                spent -= self._take_collections(spent)
+            self.open[self.slot] += spent
+            self.last_ns = host_ns
+        self.slot = slot
+
+    def _take_collections(self, spent: int) -> int:
+        taken, self._collected_ns = min(spent, self._collected_ns), 0
+        if self.slot in _KEEP_THEIR_COLLECTIONS or self.slot >= FIRST_NAMED:
+            return 0
+        self.open[GC] += taken
+        return taken
+
+    def move(self, source: int, target: int, share: float = 1.0) -> None:
+        row = self.open
+        moved = row[source] if share == 1.0 else int(row[source] * share)
+        row[source] -= moved
+        row[target] += moved
+
+    def collected(self, duration_ns: int) -> None:
+        self._collected_ns += duration_ns
+
+    def close(self, count: int, samples: int, tokens: int) -> None:
+        row = self.open
+        row[COUNT], row[SAMPLES], row[TOKENS] = count, samples, tokens
+        self.open = self._blank.copy()
+        self.rows.append(row)
+
+    def close_startup(self) -> None:
+        for slot in range(STARTUP + 1, FIRST_NAMED):
+            self.move(slot, STARTUP)
+        self.close(0, 0, 0)
+
+
+def count_of_steps(count: int, so_far: int) -> int:
+    """The number of steps after a row with this count."""
+    return 0 if count == RECOUNT else so_far + count

@@ -1,0 +1,124 @@
+"""Reads the ledger from the publisher's thread, and turns it into records."""
+
+from itertools import zip_longest
+
+from gpuwatch.records.structs import Progress, Steps
+from gpuwatch.timeline.detector import Detector
+from gpuwatch.timeline.ledger import (
+    COUNT,
+    DATA,
+    FIRST_NAMED,
+    FIRST_PHASE,
+    OTHER,
+    SAMPLES,
+    STARTUP,
+    TOKENS,
+    WORKER_START,
+    count_of_steps,
+)
+
+
+class Tally:
+    def __init__(self, detector: Detector) -> None:
+        self._detector = detector
+        self._closed: dict[int, int] = {}  # nanoseconds by slot, over all the rows read so far
+        self._closed_ns = 0
+        self._closed_steps = 0
+
+    def read(self, name: str, period_ns: int = 0) -> tuple[list[Steps], Progress]:
+        """The rows closed since the last call, and the totals as of now."""
+        detector, ledger = self._detector, self._detector.ledger
+        steps = []
+        while True:  # no lock: if a step ends while the open row is copied, take that row too
+            row = ledger.open
+            if ledger.rows:
+                steps.append(self._read_rows())
+            open_row, counts = row.copy(), detector.totals
+            if row is ledger.open and not ledger.rows:
+                break
+        now_ns = detector.now_ns()
+        totals = self._totals(open_row, now_ns)
+        phases = detector.phases
+        worker_start_ns = totals.pop(WORKER_START, 0)
+        totals[DATA] = totals.get(DATA, 0) + worker_start_ns
+        names = {slot: phase for phase, slot in list(detector.slots.items())}
+        return steps, Progress(
+            now_ns,
+            name,
+            *counts,
+            time_ns={names[slot]: spent for slot, spent in totals.items() if spent},
+            worker_start_ns=worker_start_ns,
+            activity=names[self.activity()],
+            activity_ns=now_ns - detector.span_began_ns if phases.span else 0,
+            quiet_ns=max(0, now_ns - phases.moved_ns),
+            fetching=detector.thread in detector.fetching,
+            device_timed=phases.clock is not ledger,
+            data_sampled=not phases.fed,
+            journal_period_ns=period_ns,
+        )
+
+    def activity(self) -> int:
+        phases = self._detector.phases
+        if phases.span:
+            return phases.span
+        if phases.starting:
+            return STARTUP
+        slot = phases.likely_phase(phases.slot)
+        return DATA if slot == WORKER_START else slot
+
+    def _totals(self, open_row: list[int], now_ns: int) -> dict[int, int]:
+        phases = self._detector.phases
+        unbooked_ns = max(0, now_ns - self._closed_ns - sum(open_row[FIRST_PHASE:]))
+        # On a device the ledger lags: only the time since the host's last move is surely the host's.
+        since_move_ns = min(unbooked_ns, max(0, now_ns - phases.moved_ns))
+        waiting = [
+            *enumerate(open_row[FIRST_PHASE:], FIRST_PHASE),
+            (self._detector.ledger.slot, unbooked_ns - since_move_ns),
+            (phases.span or phases.slot, since_move_ns),
+        ]
+        totals = dict(self._closed)
+        for slot, spent in waiting:
+            if spent:
+                is_startup = phases.starting and slot < FIRST_NAMED
+                slot = STARTUP if is_startup else phases.likely_phase(slot)
+                totals[slot] = totals.get(slot, 0) + spent
+        return totals
+
+    def _read_rows(self) -> Steps:
+        queue = self._detector.ledger.rows
+        rows = [queue.popleft() for _ in range(len(queue))]
+        columns = [list(column) for column in zip_longest(*rows, fillvalue=0)]
+        for slot in range(WORKER_START + 1, FIRST_NAMED):
+            if any(columns[slot]):  # a step ended by hand in the middle of a fetch or a model call
+                columns[OTHER] = _add(columns[OTHER], columns[slot])
+                columns[slot] = []
+        start_ns, first_step = self._closed_ns, self._closed_steps + 1
+        for slot in range(FIRST_PHASE, len(columns)):
+            if spent := sum(columns[slot]):
+                self._closed[slot] = self._closed.get(slot, 0) + spent
+                self._closed_ns += spent
+        if min(columns[COUNT]) >= 0:
+            self._closed_steps += sum(columns[COUNT])
+        else:
+            for count in columns[COUNT]:
+                self._closed_steps = count_of_steps(count, self._closed_steps)
+        worker_start = columns[WORKER_START] if any(columns[WORKER_START]) else []
+        if worker_start:
+            columns[DATA] = _add(columns[DATA], worker_start)
+        return Steps(
+            start_ns,
+            first_step,
+            columns[COUNT],
+            columns[SAMPLES],
+            columns[TOKENS],
+            {
+                name: columns[slot]
+                for name, slot in list(self._detector.slots.items())
+                if slot < len(columns) and any(columns[slot])
+            },
+            worker_start,
+        )
+
+
+def _add(first: list[int], second: list[int]) -> list[int]:
+    return list(map(int.__add__, first, second))
