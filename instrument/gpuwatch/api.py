@@ -19,7 +19,7 @@ def watch(name: str | None = None) -> None:
     """Publish this script's training, for the `gpuwatch` command to show.
 
     Call it once, before or after importing torch. It never raises, and a second call only renames
-    the run. `name` defaults to `GPUWATCH_NAME`, then to the script's name. `GPUWATCH=0` turns it off.
+    the run. `name` defaults to `GPUWATCH_NAME`, then the script's name. `GPUWATCH=0` turns it off.
     """
     _watch(name, launched=False)
 

@@ -9,7 +9,9 @@ def _watch() -> None:
         from gpuwatch.api import _watch
     except (ImportError, SyntaxError):
         if os.environ.get("_GPUWATCH_LAUNCH_PID") == str(os.getpid()) and sys.stderr:
-            sys.stderr.write("gpuwatch: not watching: install gpuwatch for " + sys.executable + "\n")
+            sys.stderr.write(
+                "gpuwatch: not watching: install gpuwatch for " + sys.executable + "\n"
+            )
     else:
         _watch(None, launched=True)
 

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Final, TypeVar
 
 import psutil
@@ -60,7 +61,9 @@ class Gpu:
         return {p.pid for handle in handles for p in self._calls.processes(handle, ("Compute",))}
 
     def is_idle(self) -> bool:
-        rates = self._calls.probe("idle", lambda: pynvml.nvmlDeviceGetUtilizationRates(self._handle))
+        rates = self._calls.probe(
+            "idle", lambda: pynvml.nvmlDeviceGetUtilizationRates(self._handle)
+        )
         return rates is not None and rates.gpu == 0
 
     def read(self, t_ns: int) -> GpuSample:
@@ -222,9 +225,9 @@ class Gpu:
             return []
         found = []
         for slot in range(probe("MIG", lambda: pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)) or 0):
-            part = probe("MIG", lambda i=slot: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, i))
+            part = probe("MIG", partial(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot))
             if part is not None:
-                found.append((probe("MIG", lambda h=part: pynvml.nvmlDeviceGetUUID(h)), part))
+                found.append((probe("MIG", partial(pynvml.nvmlDeviceGetUUID, part)), part))
         return found
 
     def _slices(self) -> list[MigSlice]:
@@ -234,7 +237,7 @@ class Gpu:
             slices.append(
                 MigSlice(
                     uuid,
-                    calls.read("name", lambda h=handle: pynvml.nvmlDeviceGetName(h)),
+                    calls.read("name", partial(pynvml.nvmlDeviceGetName, handle)),
                     *calls.memory("memory", handle),
                     self._activity(uuid, handle).get(gpm.SM_ACTIVE) if uuid else None,
                     calls.processes(handle, ("Compute",)),

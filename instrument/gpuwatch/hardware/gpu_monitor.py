@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Final
 
 from gpuwatch.hardware import nvml
@@ -87,7 +88,7 @@ class GpuMonitor:
         ]
         self._started.set()
         for card in self._cards:
-            _daemon(lambda card=card: self._follow(card))
+            _daemon(partial(self._follow, card))
 
     def _follow(self, card: _Card) -> None:
         while self._claim is not None and not (card.gpu.connect() and self._claim(card.gpu)):

@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -29,9 +30,9 @@ class JobReader:
         cpu_s = own.user + own.system + own.children_user + own.children_system
         disk_bytes = optional(lambda: _disk_bytes(self._process))
         for worker in self._workers.values():
-            cpu_s += optional(lambda w=worker: sum(w.cpu_times()[:2])) or 0
+            cpu_s += sum((optional(worker.cpu_times) or ())[:2])
             if disk_bytes is not None:
-                disk_bytes += optional(lambda w=worker: _disk_bytes(w)) or 0
+                disk_bytes += optional(partial(_disk_bytes, worker)) or 0
         return JobSample(
             t_ns,
             optional(lambda: len(os.sched_getaffinity(training_thread_id))) or os.cpu_count() or 1,
@@ -45,7 +46,7 @@ class JobReader:
 
     def _find_workers(self) -> None:
         found = {
-            pid: self._workers.get(pid) or optional(lambda p=pid: psutil.Process(p))
+            pid: self._workers.get(pid) or optional(partial(psutil.Process, pid))
             for pid in child_pids()
         }
         self._workers = {pid: process for pid, process in found.items() if process is not None}
@@ -55,7 +56,7 @@ class JobReader:
             return 0
         if time.monotonic() >= self._next_page_walk:
             began = time.thread_time()
-            sizes = [optional(lambda p=pid: _private_bytes(p)) for pid in self._workers]
+            sizes = [optional(partial(_private_bytes, pid)) for pid in self._workers]
             self._workers_bytes = sum(filter(None, sizes)) or None
             self._next_page_walk = time.monotonic() + (time.thread_time() - began) / _PAGE_WALK_DUTY
         return self._workers_bytes

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Final
 
 import pynvml
@@ -97,7 +98,7 @@ class Calls:
         self.missing.pop(reading, None)
         return value
 
-    def memory(self, reading: str, handle: Any) -> tuple[int, int] | tuple[None, None]:
+    def memory(self, reading: str, handle: Any) -> tuple[int | None, int | None]:
         """Used and total bytes. The older call counts the driver's reserve as used."""
         info = self.read(
             reading,
@@ -113,8 +114,8 @@ class Calls:
             function = f"nvmlDeviceGet{kind}RunningProcesses"
             listed = ask(
                 "processes" if kind == "Compute" else kind,
-                lambda name=f"{function}_v3": _list_processes(name, handle),
-                lambda name=f"{function}_v2": _list_processes(name, handle),
+                partial(_list_processes, f"{function}_v3", handle),
+                partial(_list_processes, f"{function}_v2", handle),
             )
             for process in listed or ():
                 found.setdefault(process.pid, process)

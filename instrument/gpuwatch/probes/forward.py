@@ -48,9 +48,9 @@ def _called(module: Any, with_grad: bool) -> bool:
     session = guard.session
     is_inference = session.detector.model_called(id(module), module.training, with_grad)
     phases = session.phases
-    if not phases.fed and phases.steps % _LOCATE_EVERY_STEPS < 2 and session.publisher is not None:
-        if with_grad and not phases.awaits_forward:
-            session.publisher.profile.forward_call = walk(sys._getframe())
+    is_due = not phases.fed and phases.steps % _LOCATE_EVERY_STEPS < 2
+    if is_due and with_grad and not phases.awaits_forward and session.publisher is not None:
+        session.publisher.profile.forward_call = walk(sys._getframe())
     return is_inference
 
 

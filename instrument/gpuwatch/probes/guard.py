@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from types import CodeType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from gpuwatch.session.session import Session
 
@@ -12,7 +12,7 @@ R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Set by watch() before any probe is installed, and replaced in a forked child.
-session: Session
+session = cast(Session, None)
 
 
 def _never() -> bool:

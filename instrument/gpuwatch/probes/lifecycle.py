@@ -10,7 +10,7 @@ from gpuwatch.probes import backward, collector, forward, guard, loader, optimiz
 from gpuwatch.probes.guard import guarded, uncompiled
 from gpuwatch.probes.imports import when_imported
 from gpuwatch.session.session import Session
-from gpuwatch.stacks import sampling
+from gpuwatch.stacks import switching
 
 # A forked child must not finalise its parent's sockets or CUDA events, so it keeps them here.
 _inherited: list[Session] = []
@@ -25,13 +25,12 @@ def start(name: str | None) -> None:
     collector.install()
     _hook_exit()
     atexit.register(_finish)
-    usual_interval_s = sys.getswitchinterval()
-    os.register_at_fork(after_in_child=lambda: _forked(usual_interval_s))
+    os.register_at_fork(after_in_child=_forked)
 
 
 @guarded("every torch probe")
 def _hook_torch(torch: Any) -> None:
-    # First, and without the others if it fails: unless they are hidden from the compiler, they harm.
+    # If this fails, no probe is installed: one that the compiler can see would harm the job.
     guard.meet_compiler(torch)
     for probe in (loader, forward, backward, optimizer):
         probe.install(torch)
@@ -56,14 +55,13 @@ def _exit_requested(status: Any) -> None:
 
 
 @guarded("the fork probe")
-def _forked(usual_interval_s: float) -> None:
+def _forked() -> None:
     parent = guard.session
     _inherited.append(parent)
     guard.session = Session(parent.given_name)
     guard.session.detector.has_optimizer = parent.detector.has_optimizer
     parent.signal_notes.silence()
-    if sampling.is_shortened():  # forked in the middle of a sample
-        sampling.restore_switch_interval(usual_interval_s)
+    switching.restore()
 
 
 @guarded("finishing")

@@ -26,7 +26,10 @@ class _Pass(Feed):
         drawn = None
         if self.batch_size is not None and self.items is not None:
             drawn = min(self.batch_size, self.items - self.fetches * self.batch_size)
-        return _count(batch, drawn if drawn and drawn > 0 else None, self.batch_size) or (None, None)
+        return _count(batch, drawn if drawn and drawn > 0 else None, self.batch_size) or (
+            None,
+            None,
+        )
 
 
 @guarded("counting samples")
@@ -148,7 +151,9 @@ def _fetch_began(iterator: Any) -> _Pass | None:
     if feed is None:
         guard.wake()
         feed = iterator._gpuwatch_pass = _Pass()
-    return feed if guard.session.detector.fetch_began(feed, feed.trained or _grad_enabled()) else None
+    return (
+        feed if guard.session.detector.fetch_began(feed, feed.trained or _grad_enabled()) else None
+    )
 
 
 @guarded(PROBE)

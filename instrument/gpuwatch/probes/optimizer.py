@@ -33,7 +33,7 @@ def install(torch: Any) -> None:
             guard.session.detector.has_optimizer = True
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: Any) -> Iterator[Any]:
     for kind in base.__subclasses__():
         yield kind
         yield from _subclasses(kind)

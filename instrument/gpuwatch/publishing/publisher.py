@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 import zmq
 
@@ -56,7 +56,12 @@ class Publisher:
         self._end: End | None = None
         self._wake, self._waker = os.pipe()
 
-    def open(self, runs: Path, budget_bytes: int, while_recording: Callable[[Path], contextlib.AbstractContextManager[None]],) -> None:
+    def open(
+        self,
+        runs: Path,
+        budget_bytes: int,
+        while_recording: Callable[[Path], contextlib.AbstractContextManager[None]],
+    ) -> None:
         journal = places.journal_path(runs, self._start.run_id, self._start.rank)
         self.recorder = Recorder(
             journal,
@@ -117,7 +122,7 @@ class Publisher:
     def _serve_until(self, deadline: float) -> None:
         server = self._server
         while self._end is None and (remaining_s := deadline - time.monotonic()) > 0:
-            sources = [self._wake] if self.inbox is None else [self._wake, self.inbox.fileno()]
+            sources: list[Any] = [self._wake, *([self.inbox.fileno()] if self.inbox else [])]
             if server is not None and server.accepts_requests:
                 sources.append(server.socket)
             polled = [(source, zmq.POLLIN) for source in sources]

@@ -76,7 +76,10 @@ def sample_hardware(
                 if sent.get(sample.index) != sample.t_ns:
                     sent[sample.index] = sample.t_ns
                     emit(sample)
-            earlier, unused = unused, sorted(i for i, free in claim.is_unused.copy().items() if free)
+            earlier, unused = (
+                unused,
+                sorted(i for i, free in claim.is_unused.copy().items() if free),
+            )
             if unused != earlier and not sent:
                 emit(UnusedGpus(t_ns, unused))
             if stopped.wait(_EARLY_PERIOD_S if t_ns < _EARLY_NS else _PERIOD_S):

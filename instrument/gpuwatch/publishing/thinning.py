@@ -1,5 +1,6 @@
 """Keeps a journal within its budget, by writing less often and in less detail as it fills."""
 
+import itertools
 import statistics
 from collections.abc import Hashable
 from typing import Final
@@ -96,7 +97,7 @@ def _thin(parts: list[Steps]) -> Steps:
     edges = sorted({0, len(counts), *alone, *(row + 1 for row in alone)})
 
     def merged(column: list[int]) -> list[int]:
-        return [sum(column[start:end]) for start, end in zip(edges, edges[1:], strict=False)]
+        return [sum(column[start:end]) for start, end in itertools.pairwise(edges)]
 
     worker_start = merged(joined([part.worker_start_ns for part in parts]))
     return Steps(

@@ -25,7 +25,7 @@ PHASES: Final = (
 )
 PAUSES: Final = ("eval", "checkpoint", "compile", "profiling")
 
-# In `Steps.counts`: the script has begun to end its steps by hand, so the rows before were not steps.
+# In `Steps.counts`: the script now ends its steps by hand, so the rows before were not steps.
 RECOUNT: Final = -1
 
 GpuState = Literal["ok", "lost", "denied", "unresponsive"]
@@ -327,5 +327,5 @@ AnyRecord = (
 
 
 def clean_text(text: object, limit: int = 4096) -> str:
-    """Makes text fit to encode: MessagePack refuses the lone surrogates that file names can hold."""
+    """MessagePack refuses the lone surrogates that file names can hold."""
     return str(text)[:limit].encode(errors="replace").decode()

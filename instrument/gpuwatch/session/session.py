@@ -65,7 +65,9 @@ class Session:
         self.publisher = publisher
         for off in self.off.values():
             publisher.emit(off)
-        publisher.open(places.runs_folder(), settings.journal_budget_bytes(), self.signal_notes.armed)
+        publisher.open(
+            places.runs_folder(), settings.journal_budget_bytes(), self.signal_notes.armed
+        )
         publisher.in_background(
             "hardware sampling",
             lambda: readings.sample_hardware(

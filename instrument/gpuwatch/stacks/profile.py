@@ -7,7 +7,8 @@ from typing import Final
 
 from gpuwatch.hardware.processes import child_pids
 from gpuwatch.records.structs import AnyRecord, Lines, Site, SiteTime, Stack, Stacks
-from gpuwatch.stacks.sampling import Sample, StackSampler
+from gpuwatch.stacks import switching
+from gpuwatch.stacks.sampling import Sample, StackSampler, is_off_cpu
 from gpuwatch.stacks.sites import Located, RawStack, comes_before, places, stack_of
 from gpuwatch.stacks.workers import WorkerReport
 from gpuwatch.timeline.detector import Detector
@@ -28,7 +29,7 @@ class LineProfile:
     def __init__(self, detector: Detector, tally: Tally) -> None:
         self._detector = detector
         self._tally = tally
-        self._samples: deque[tuple[Located, int, Sample]] = deque(maxlen=1024)
+        self._samples: deque[tuple[Located, int, int, bool]] = deque(maxlen=1024)
         self._sites: dict[Located, int] = {}
         self._new_sites: list[Site] = []
         self._times: dict[tuple[int, str, bool], list[int]] = {}
@@ -39,25 +40,29 @@ class LineProfile:
     def sample_until(self, stopped: threading.Event) -> None:
         """The sampling thread's work."""
         detector, phases = self._detector, self._detector.phases
-        sampler = StackSampler(lambda: (phases.span or phases.slot, self._tally.activity()))
+        sampler = StackSampler(lambda: detector.thread)
         taken = collected_ns = 0
-        while not stopped.is_set():
-            period_s = _EARLY_PERIOD_S if taken < _EARLY_SAMPLES else _PERIOD_S
-            sample, (slot, phase) = sampler.next(
-                detector.thread,
-                detector.thread_cpu_clock,
-                _STARTUP_PERIOD_S if phases.starting else period_s,
-            )
-            earlier_ns, collected_ns = collected_ns, detector.collected_ns
-            if phases.starting or (located := sampler.locate(sample.stack)) is None:
-                continue
-            taken += 1
-            # A collection holds the GIL, so the sample comes just after it.
-            if collected_ns - earlier_ns > sample.weight_ns / 2 and not phases.span:
-                phase = GC
-            elif not phases.fed and slot in (GAP, FORWARD):
-                phase = self._vote(located, sample, slot) or phase
-            self._samples.append((located, phase, sample))
+        try:
+            while not stopped.is_set():
+                period_s = _EARLY_PERIOD_S if taken < _EARLY_SAMPLES else _PERIOD_S
+                sample = sampler.next(
+                    _STARTUP_PERIOD_S if phases.starting else period_s, not phases.starting
+                )
+                slot, phase = phases.span or phases.slot, self._tally.activity()
+                earlier_ns, collected_ns = collected_ns, detector.collected_ns
+                if phases.starting or (located := sampler.locate(sample.stack)) is None:
+                    continue
+                taken += 1
+                # A collection holds the GIL, so the sample comes just after it.
+                if collected_ns - earlier_ns > sample.weight_ns / 2 and not phases.span:
+                    phase = GC
+                elif not phases.fed and slot in (GAP, FORWARD):
+                    phase = self._vote(located, sample, slot) or phase
+                is_loading = phase == DATA and not self._workers
+                off_cpu = is_loading and is_off_cpu(detector.thread_cpu_clock)
+                self._samples.append((located, phase, sample.weight_ns, off_cpu))
+        finally:
+            switching.restore()
 
     def _vote(self, located: Located, sample: Sample, slot: int) -> int | None:
         """With no loader to time, the fetch is what is named like one, or else whatever the loop
@@ -98,9 +103,8 @@ class LineProfile:
     def records(self, t_ns: int) -> list[AnyRecord]:
         names = {slot: name for name, slot in list(self._detector.slots.items())}
         for _ in range(len(self._samples)):
-            located, phase, sample = self._samples.popleft()
-            amounts = [1, sample.weight_ns, sample.weight_ns * sample.off_cpu]
-            self._add(located, names[phase], False, amounts)
+            located, phase, weight_ns, off_cpu = self._samples.popleft()
+            self._add(located, names[phase], False, [1, weight_ns, weight_ns * off_cpu])
         if not self._times:
             return []
         times = [SiteTime(*key, *totals) for key, totals in self._times.items()]

@@ -1,57 +1,40 @@
-"""Samples another thread's stack, without the bias that the GIL gives to a plain sampling thread.
-
-A thread that wakes must wait for the GIL, and gets it at the next call that releases it, or after
-the switch interval of 5 ms. So short stretches of Python are never seen, and the call after them
-takes the blame. Here the switch interval is cut for the few milliseconds before each sample.
-"""
+"""Samples another thread's stack at uneven intervals."""
 
 import random
-import sys
 import time
 from collections.abc import Callable
-from typing import Final, Generic, NamedTuple, TypeVar
+from typing import Final, NamedTuple
 
 from gpuwatch.stacks.sites import Located, RawStack, locate, stack_of
+from gpuwatch.stacks.switching import SwitchInterval, cpu_ns
 
-T = TypeVar("T")
-
-_SHORT_SWITCH_INTERVAL_S: Final = 50e-6
 _MAX_KNOWN_STACKS: Final = 4096
+_GLANCE_S: Final = 0.0005
 
 
 class Sample(NamedTuple):
     stack: RawStack
-    weight_ns: int  # the time that it stands for
-    off_cpu: bool
+    weight_ns: int  # the time since the sample before, which a call that holds the GIL stretches
 
 
-class StackSampler(Generic[T]):
-    """`context` is read at the same instant as the stack."""
-
-    def __init__(self, context: Callable[[], T]) -> None:
-        self._context = context
+class StackSampler:
+    def __init__(self, thread: Callable[[], int]) -> None:
+        self._thread = thread
+        self._switching = SwitchInterval(thread)
         self._random = random.Random(0)  # our own: the script's random state must not move
         self._last_ns = time.perf_counter_ns()
         self._known: dict[tuple[tuple[int, int], ...], tuple[RawStack, Located | None]] = {}
 
-    def next(self, thread: int, cpu_clock: int, period_s: float) -> tuple[Sample, T]:
+    def next(self, period_s: float, precise: bool = True) -> Sample:
         """Sleeps for about `period_s`, unevenly so as not to beat with the steps, then samples."""
-        lead_s = self._random.uniform(0.001, 0.005)
-        time.sleep(max(0.0, self._random.uniform(0.5, 1.5) * period_s - lead_s))
-        usual = sys.getswitchinterval()
-        sys.setswitchinterval(_SHORT_SWITCH_INTERVAL_S)
-        shortened = sys.getswitchinterval()
-        try:
-            cpu_before_ns = _cpu_ns(cpu_clock)
-            time.sleep(lead_s)
-            stack, context = stack_of(thread), self._context()
-            cpu_ns = _cpu_ns(cpu_clock) - cpu_before_ns
-        finally:
-            if sys.getswitchinterval() == shortened:  # else the script has just set its own
-                restore_switch_interval(usual)
-        now_ns = time.perf_counter_ns()
+        sleep_s = self._random.uniform(0.5, 1.5) * period_s
+        due_ns = time.perf_counter_ns() + int(sleep_s * 1e9)
+        time.sleep(sleep_s)
+        stack, now_ns = stack_of(self._thread()), time.perf_counter_ns()
         weight_ns, self._last_ns = now_ns - self._last_ns, now_ns
-        return Sample(stack, weight_ns, off_cpu=cpu_ns < lead_s * 0.5e9), context
+        if precise:
+            self._switching.sampled(now_ns - due_ns, now_ns)
+        return Sample(stack, weight_ns)
 
     def locate(self, stack: RawStack) -> Located | None:
         key = tuple([(id(code), offset) for code, offset in stack])
@@ -62,17 +45,8 @@ class StackSampler(Generic[T]):
         return self._known[key][1]
 
 
-def restore_switch_interval(usual_s: float) -> None:
-    # Python rounds down to whole microseconds, which would lose one on each round trip.
-    sys.setswitchinterval(usual_s + 0.5e-6)
-
-
-def is_shortened() -> bool:
-    return abs(sys.getswitchinterval() - _SHORT_SWITCH_INTERVAL_S) < 2e-6
-
-
-def _cpu_ns(clock: int) -> int:
-    try:
-        return time.clock_gettime_ns(clock)
-    except OSError:  # the thread has ended
-        return 0
+def is_off_cpu(cpu_clock: int) -> bool:
+    """Watches a thread for a moment, to tell one that is blocked from one that computes."""
+    before_ns = cpu_ns(cpu_clock)
+    time.sleep(_GLANCE_S)
+    return cpu_ns(cpu_clock) - before_ns < _GLANCE_S * 0.5e9

@@ -19,6 +19,7 @@ _MAX_DEPTH: Final = 200
 _OWN_FOLDER: Final = str(Path(__file__).parent.parent) + os.sep
 _STANDARD_LIBRARY: Final = os.path.dirname(os.__file__) + os.sep
 _INSTALLED: Final = re.compile(r".*/(?:site|dist)-packages/")
+_GO_BETWEENS: Final = ("_call_impl", "_wrapped_call_impl", "decorate_context", "wrapper", "inner")
 _CALLED_NAME: Final = re.compile(r"([A-Za-z_][\w.]*)\(")
 
 _FETCH: Final = re.compile(
@@ -46,7 +47,7 @@ class Located(NamedTuple):
 
 
 def walk(frame: FrameType | None) -> RawStack:
-    stack = []
+    stack: list[tuple[CodeType, int]] = []
     while frame is not None and len(stack) < _MAX_DEPTH:
         stack.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
@@ -69,7 +70,9 @@ def locate(stack: RawStack) -> Located | None:
     own = [depth for depth, (code, _) in enumerate(stack) if not is_library(code.co_filename)]
     depth = own[0] if own else 0
     code, offset = stack[depth]
-    call = _library_name(stack[depth - 1][0]) if depth else _called_name(code, offset)
+    callees = [callee for callee, _ in reversed(stack[:depth])]
+    callee = next((c for c in callees if c.co_name not in _GO_BETWEENS), None)
+    call = _library_name(callee) if callee else _called_name(code, offset)
     # The outermost functions are the loop itself, whatever they are called.
     callers = [stack[at][0].co_name for at in own[:-1]]
     place = _place(code, offset)
@@ -129,7 +132,10 @@ def _without_ours(stack: RawStack) -> RawStack:
 def _place(code: CodeType, offset: int) -> Place:
     file = code.co_filename
     path = file if file.startswith("<") else os.path.abspath(file)
-    return Place(clean_text(path), _line(code, offset), clean_text(code.co_name), is_library(file))
+    # A comprehension or a lambda goes by the name of the function around it.
+    names = getattr(code, "co_qualname", code.co_name).split(".")
+    function = next((name for name in reversed(names) if not name.startswith("<")), names[0])
+    return Place(clean_text(path), _line(code, offset), clean_text(function), is_library(file))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,10 +13,10 @@ import msgspec
 
 from gpuwatch.hardware.processes import queued_ns
 from gpuwatch.records.structs import Place, Role
-from gpuwatch.stacks.sampling import StackSampler
+from gpuwatch.stacks.sampling import StackSampler, is_off_cpu
 from gpuwatch.stacks.sites import Located, RawStack, places
 
-_SAMPLES_PER_S: Final = 40  # shared between a loader's workers
+_SAMPLES_PER_S: Final = 25  # shared between a loader's workers
 _SLOWEST_PERIOD_S: Final = 0.25
 _REPORT_PERIOD_S: Final = 0.5
 _MAX_DATAGRAM_BYTES: Final = 1 << 16
@@ -71,18 +71,18 @@ class _WorkerSampler:
         Finalize(None, self._report, (True,), exitpriority=0)  # `atexit` does not run in a worker
 
     def _run(self) -> None:
-        sampler = StackSampler(lambda: None)
+        sampler = StackSampler(lambda: self._thread)
         reported = time.monotonic()
         with contextlib.suppress(Exception):  # nothing of ours may print or raise in a worker
             while True:
-                sample, _ = sampler.next(self._thread, self._cpu_clock, self._period_s)
+                sample = sampler.next(self._period_s)
                 self._fetch = _inside_fetch(sample.stack)
                 self._fetching_ns = self._fetching_ns + sample.weight_ns if self._fetch else 0
                 if (located := sampler.locate(self._fetch)) is not None:
                     totals = self._times.setdefault(located, [0, 0, 0])
                     totals[0] += 1
                     totals[1] += sample.weight_ns
-                    totals[2] += sample.weight_ns * sample.off_cpu
+                    totals[2] += sample.weight_ns * is_off_cpu(self._cpu_clock)
                 if time.monotonic() - reported >= _REPORT_PERIOD_S:
                     self._report()
                     reported = time.monotonic()

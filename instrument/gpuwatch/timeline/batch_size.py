@@ -10,7 +10,7 @@ _TEXT: Final = (str, bytes)
 
 
 def count_samples(batch: Any, drawn: int | None = None, limit: int | None = None) -> int | None:
-    """The leading dimension, unless the loader's settings show that the batch is laid out otherwise.
+    """The leading dimension, unless the loader's settings show another layout.
 
     A custom collate function may put time first, join graphs, or return lists. `drawn` is how many
     items the sampler drew for this batch, and `limit` the batch size, where only that is known.

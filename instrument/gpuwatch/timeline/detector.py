@@ -185,7 +185,9 @@ class Detector:
         if get_ident() != self.thread and not (automatic and self.in_backward):
             return False
         if automatic and self.thread in self.fetching:
-            return False  # a dataset that fills its cache with `torch.save` is still a wait for data
+            return (
+                False  # a dataset that fills its cache with `torch.save` is still a wait for data
+            )
         slot = self.slots.get(name)
         if slot is None:
             has_room = len(self.slots) < len(PHASE_SLOTS) + MAX_NAMED_SPANS

@@ -82,7 +82,7 @@ class Feeds:
             or [feed for feed in prefetched if feed.trained][:1]
         ):
             return chosen
-        # A prefetch thread hides what its batches are for. Passes before the newest were not trained.
+        # A prefetch thread hides what its batches are for. Take only the newest pass.
         for feed in prefetched[:-1]:
             feed.evaluating = True
         return prefetched[-1:]

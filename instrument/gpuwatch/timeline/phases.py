@@ -26,7 +26,7 @@ from gpuwatch.timeline.ledger import (
 )
 from gpuwatch.timeline.votes import FetchVotes
 
-# Inference that comes this often is part of the step: a frozen encoder, a teacher, a target network.
+# Inference that comes this often is part of the step, like a frozen encoder or a teacher.
 _ROUTINE_STEPS: Final = 3
 _MAX_MODELS: Final = 64
 

@@ -69,7 +69,7 @@ class Tally:
     def _totals(self, open_row: list[int], now_ns: int) -> dict[int, int]:
         phases = self._detector.phases
         unbooked_ns = max(0, now_ns - self._closed_ns - sum(open_row[FIRST_PHASE:]))
-        # On a device the ledger lags: only the time since the host's last move is surely the host's.
+        # On a device the ledger lags: the host's phase is sure only since its last move.
         since_move_ns = min(unbooked_ns, max(0, now_ns - phases.moved_ns))
         waiting = [
             *enumerate(open_row[FIRST_PHASE:], FIRST_PHASE),

@@ -1,4 +1,4 @@
-"""Splits a span that holds both an unseen fetch and other work, by the stack samples taken in it."""
+"""Splits a span that holds both an unseen fetch and other work, by its stack samples."""
 
 _SMOOTHING = 0.05
 

@@ -1,0 +1,12 @@
+"""Real training scripts, each with one real fault and a `--fixed` form. Read them as examples."""
+
+SCENARIOS = {
+    "slow-data": "each image is decoded pixel by pixel, in the training process",
+    "worker-restarts": "short epochs, and loader workers that start again for each",
+    "heavy-logging": "every weight is written to a log on every step",
+    "validation": "the whole validation set is run every few steps",
+    "checkpoints": "a large checkpoint is saved every few steps",
+    "garbage": "gc.collect() is called on every step",
+    "leak": "every batch is kept in a list, so memory grows",
+    "hang": "the dataset waits for a lock that is never released",
+}

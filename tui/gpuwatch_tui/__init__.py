@@ -1,0 +1,1 @@
+"""The `gpuwatch` command. Nothing here is a public Python interface."""

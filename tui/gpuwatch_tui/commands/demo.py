@@ -1,0 +1,106 @@
+"""`gpuwatch demo [SCENARIO]`: real training with a real bottleneck, and the view on it."""
+
+import contextlib
+import ctypes
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from gpuwatch_demo import SCENARIOS
+from gpuwatch_tui.commands import plain, view
+from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.outputs.printing import print_json, print_lines, table
+from gpuwatch_tui.sources.catalog import Catalog
+from gpuwatch_tui.sources.watcher import Watcher
+
+_PR_SET_PDEATHSIG = 1
+_PATIENCE_S = 3.0
+
+
+def run(arguments: Namespace) -> int:
+    if arguments.list:
+        return _list(arguments.json)
+    if arguments.json:
+        raise UsageError("--json goes with --list")
+    if arguments.scenario not in SCENARIOS:
+        raise UsageError(
+            f"there is no scenario '{arguments.scenario}'. Try: {', '.join(SCENARIOS)}"
+        )
+    if importlib.util.find_spec("torch") is None:
+        raise UsageError("the demo trains a real model, so it needs PyTorch: pip install torch")
+    module = "gpuwatch_demo." + arguments.scenario.replace("-", "_")
+    name = f"demo-{arguments.scenario}" + "-fixed" * arguments.fixed
+    with tempfile.TemporaryFile() as output:
+        job = subprocess.Popen(
+            [sys.executable, "-m", module, *["--fixed"] * arguments.fixed],
+            env=os.environ | {"GPUWATCH": "1", "GPUWATCH_NAME": name},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=_end_with_parent,
+        )
+
+        def failure() -> UsageError:
+            output.seek(0)
+            last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+            return UsageError(f"the demo could not start: {last_line}")
+
+        try:
+            return _watch(job, failure)
+        finally:
+            _stop(job)
+
+
+def _list(as_json: bool) -> int:
+    if as_json:
+        print_json({"scenarios": [{"name": n, "description": d} for n, d in SCENARIOS.items()]})
+    else:
+        print_lines(table(list(SCENARIOS.items()), "<<"))
+        print_lines(["", "Add --fixed to see the same job with its fault mended."])
+    return 0
+
+
+def _watch(job: "subprocess.Popen[bytes]", failure: Callable[[], UsageError]) -> int:
+    catalog = Catalog()
+
+    def folder() -> Path | None:
+        return next((entry.folder for entry in catalog.entries() if job.pid in entry.pids), None)
+
+    if not view.has_terminal():
+        while (found := folder()) is None:
+            if job.poll() is not None:
+                raise failure()
+            time.sleep(0.2)
+        return plain.follow(catalog, found)
+    watcher = Watcher(Catalog(), only_pid=job.pid)
+
+    def report_early_exit() -> None:
+        if job.wait() > 0 and folder() is None:
+            watcher.error = failure()
+            watcher.on_change()
+
+    threading.Thread(target=report_early_exit, daemon=True).start()
+    return view.show(watcher, "Starting the demo's training job", on_hang_up=lambda: _stop(job))
+
+
+def _end_with_parent() -> None:
+    """Even if the viewer is killed outright."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _stop(job: "subprocess.Popen[bytes]") -> None:
+    job.send_signal(signal.SIGTERM)  # the demos take it as a request to finish
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        job.wait(_PATIENCE_S)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(job.pid, signal.SIGKILL)  # the group is the job and its workers
+    job.wait()

@@ -1,0 +1,18 @@
+"""`gpuwatch report [RUN]`: a whole run, explained."""
+
+from argparse import Namespace
+
+from gpuwatch_tui.diagnosis.verdict import judge_whole
+from gpuwatch_tui.outputs import objects, report
+from gpuwatch_tui.outputs.printing import print_json, print_lines
+from gpuwatch_tui.sources.catalog import Catalog
+
+
+def run(arguments: Namespace) -> int:
+    chosen = Catalog().open(arguments.run)
+    verdict = judge_whole(chosen)
+    if arguments.json:
+        print_json(objects.report(chosen, verdict))
+    else:
+        print_lines(report.lines(chosen, verdict))
+    return 0

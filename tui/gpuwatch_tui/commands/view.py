@@ -1,0 +1,48 @@
+"""`gpuwatch [RUN]`: the live view, or what stands in for it."""
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+
+from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.sources.catalog import Catalog
+from gpuwatch_tui.sources.watcher import Watcher
+
+
+def run(arguments: Namespace) -> int:
+    if arguments.on_alert is not None and not arguments.plain:
+        raise UsageError("--on-alert goes with --plain")
+    if arguments.json and not arguments.once:
+        raise UsageError("--json goes with --once")
+    catalog = Catalog()
+    if arguments.once:
+        from gpuwatch_tui.commands import once
+
+        return once.print_once(catalog, arguments.run, arguments.json)
+    folder = catalog.find(arguments.run) if arguments.run else None
+    if arguments.plain or not has_terminal():
+        from gpuwatch_tui.commands import plain
+
+        return plain.follow(catalog, folder, arguments.on_alert)
+    return show(Watcher(catalog, folder))
+
+
+def has_terminal() -> bool:
+    is_tty = all(stream is not None and stream.isatty() for stream in (sys.stdin, sys.stdout))
+    return is_tty and os.environ.get("TERM", "dumb") != "dumb"
+
+
+def show(
+    watcher: Watcher, waiting_for: str | None = None, on_hang_up: Callable[[], None] = lambda: None
+) -> int:
+    watcher.start()  # first, so that the run loads while Textual does
+    try:
+        from gpuwatch_tui.screens import terminal
+
+        code = terminal.show(watcher, waiting_for, on_hang_up)
+    finally:
+        watcher.stop()
+    if watcher.error is not None:
+        raise watcher.error
+    return code

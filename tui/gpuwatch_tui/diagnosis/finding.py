@@ -1,0 +1,145 @@
+"""What a rule is given, and what it gives back."""
+
+from dataclasses import dataclass, field
+from typing import Final
+
+from gpuwatch.records.structs import Loader, Place, Stack
+from gpuwatch_tui import units
+from gpuwatch_tui.model.series import mean_over_time
+from gpuwatch_tui.model.steps import Event
+from gpuwatch_tui.model.window import SiteTotal, Window, by_line
+
+THRESHOLD: Final = 0.05
+_FEWEST_SAMPLES: Final = 3
+_SMALLEST_PART: Final = 0.2
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    summary: str
+    advice: str
+    rank: int
+    lost_s: float | None = None
+    speedup: float | None = None
+    phase: str | None = None
+    place: Place | None = None
+    call: str | None = None
+    evidence: list[str] = field(default_factory=list)
+    stacks: list[Stack] = field(default_factory=list)
+    estimated: bool = False  # from samples or a model of the GPU, and not from timed phases
+    urgent: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    """One rank's window, with what only the whole run knows."""
+
+    window: Window
+    node: Window  # of the rank that samples this rank's host
+    ranks_on_node: int = 1
+    threshold: float = THRESHOLD
+
+    def matters(self, lost_s: float) -> bool:
+        return lost_s > 0 and lost_s >= self.threshold * self.window.seconds
+
+    def part(self, lost_s: float) -> str:
+        return units.percent(lost_s / self.window.seconds)
+
+    @property
+    def loader(self) -> Loader | None:
+        loaders = self.window.process.loaders
+        return loaders[-1] if loaders else None
+
+    @property
+    def cores(self) -> float | None:
+        """How many this process may use."""
+        limits = [sample.cores for sample in self.node.hosts[-1:]]
+        limits += [sample.cores_allowed for sample in self.window.jobs[-1:]]
+        return min(limits, default=None)
+
+    @property
+    def idle_cores(self) -> float | None:
+        """This rank's part of them."""
+        idle = mean_over_time(
+            self.node.hosts, lambda s: None if s.cores_busy is None else s.cores - s.cores_busy
+        )
+        if idle is None or self.cores is None:
+            return None
+        return max(0.0, min(idle / self.ranks_on_node, self.cores - (self.window.job_cores or 0)))
+
+    def finding(
+        self,
+        kind: str,
+        summary: str,
+        advice: str,
+        *,
+        lost_s: float | None = None,
+        phase: str | None = None,
+        blame: SiteTotal | None = None,
+        evidence: list[str],
+        estimated: bool = False,
+        urgent: bool = False,
+    ) -> Finding:
+        seconds = self.window.seconds
+        return Finding(
+            kind,
+            summary,
+            advice,
+            self.window.process.rank,
+            lost_s,
+            seconds / (seconds - lost_s) if lost_s is not None and lost_s < seconds else None,
+            phase,
+            blame.site.place if blame else None,
+            blame.site.call if blame else None,
+            evidence,
+            estimated=estimated,
+            urgent=urgent,
+        )
+
+
+def culprit(totals: list[SiteTotal]) -> SiteTotal | None:
+    """The line with most of the time, if there are samples enough to tell."""
+    lines = by_line(totals)
+    if not lines or lines[0].seconds < _SMALLEST_PART * sum(line.seconds for line in lines):
+        return None
+    # One sample is enough where the thread held the GIL for long, so that no other could be taken.
+    return lines[0] if lines[0].samples >= _FEWEST_SAMPLES or lines[0].seconds >= 0.25 else None
+
+
+def at(blame: SiteTotal | None, totals: list[SiteTotal]) -> str:
+    """The end of a summary, such as ", mostly at dataset.py:41 in decode"."""
+    if blame is None:
+        return ""
+    mostly = blame.seconds >= 0.5 * sum(total.seconds for total in totals)
+    return f", {'mostly' if mostly else 'partly'} at {where(blame.site.place)}"
+
+
+def where(place: Place) -> str:
+    function = "" if place.function.startswith("<") else f" in {place.function}"
+    return f"{units.line_of(place)}{function}"
+
+
+def sampled_lines(totals: list[SiteTotal], of: str) -> list[str]:
+    """The top lines, as evidence."""
+    whole_s = sum(total.seconds for total in totals)
+    return [
+        f"{units.percent(line.seconds / whole_s)} of {of}: {where(line.site.place)}"
+        + (f", calling {line.site.call}" if line.site.call else "")
+        + f" ({units.count(line.samples, 'sample')})"
+        for line in by_line(totals)[:4]
+        if whole_s and line.seconds >= 0.05 * whole_s
+    ]
+
+
+def timed(case: Case, lost_s: float, doing: str) -> str:
+    return f"{units.duration(lost_s)} of {units.duration(case.window.seconds)} went on {doing}."
+
+
+def rhythm(events: list[Event]) -> list[str]:
+    """How often a pause comes and how long it lasts, as evidence."""
+    if len(events) < 2:
+        return []
+    every = round((events[-1].step - events[0].step) / (len(events) - 1))
+    each_s = sum(event.duration_ns for event in events) / len(events) / 1e9
+    return [f"It comes about every {units.count(every, 'step')}, for {units.duration(each_s)}."]

@@ -1,0 +1,57 @@
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.finding import Case, Finding, timed
+from gpuwatch_tui.model.series import mean_over_time
+
+# Some queueing is the price of any worker or thread, so this rule starts later than the others.
+_TOLERANCE = 2
+
+
+def check(case: Case) -> Finding | None:
+    window = case.window
+    lost_s = window.queued_s
+    if window.last.device_timed and window.gpu_busy is not None:
+        lost_s = min(lost_s, (1 - window.gpu_busy) * window.seconds)
+    if case.cores is None or not case.matters(lost_s / _TOLERANCE):
+        return None
+    cause, advice = _cause(case, case.cores)
+    return case.finding(
+        "cpu_contention",
+        f"Waiting for a CPU {case.part(lost_s)} of the time: {cause}",
+        advice,
+        lost_s=lost_s,
+        evidence=[
+            timed(case, lost_s, "the kernel's run queue"),
+            f"The job kept {units.number(window.job_cores)} cores busy, and the whole machine "
+            f"{units.number(case.node.host_cores)}; it may use {units.number(case.cores)}.",
+        ],
+        estimated=True,
+    )
+
+
+def _cause(case: Case, cores: float) -> tuple[str, str]:
+    window, node = case.window, case.node
+    threads = window.process.settings.threads if window.process.settings else 1
+    workers = case.loader.num_workers if case.loader else 0
+    allowed = units.number(cores) + (" core" if cores == 1 else " cores")
+    ours = (window.job_cores or 0) * case.ranks_on_node
+    others = max(0.0, (node.host_cores or 0) - ours)
+    machine = node.hosts[-1].cores if node.hosts else cores
+    each = max(1, int(min(cores, machine / case.ranks_on_node)))
+    if (mean_over_time(node.hosts, lambda sample: sample.throttled_share) or 0) > 0.1:
+        fewer = f"Set OMP_NUM_THREADS={each}, or raise" if threads > each else "Raise"
+        return f"its cgroup allows {allowed}", f"{fewer} the container's CPU limit."
+    if cores < machine and machine - (node.host_cores or 0) >= 0.5:
+        return f"it is pinned to {allowed}", "Widen its affinity: see taskset, or --cpus-per-task."
+    if others >= 0.25 * machine:
+        cause = f"other programs use {others:.1f} of {units.number(machine)} cores"
+        return cause, "Stop them, or give the job cores of its own."
+    if workers >= max(each, threads):
+        advice = f"Lower num_workers from {workers} to {max(1, each - 1)}; it counts for each rank."
+        if workers <= max(1, each - 1):
+            advice = "Give the job more cores, or make loading cheaper."
+        return f"{units.count(workers, 'worker')} on {allowed}", advice
+    if threads > 1 and threads + workers > each:
+        fit = max(1, each - workers)
+        return f"{threads} threads on {allowed}", f"Set OMP_NUM_THREADS={fit}, so that they fit."
+    advice = "Limit the thread pools of libraries in the dataset, as with cv2.setNumThreads(1)."
+    return f"the job's threads fill {allowed}", advice

@@ -1,0 +1,51 @@
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.finding import Case, Finding
+
+
+def check(case: Case) -> Finding | None:
+    return _anomaly_detection(case) or _blocking_launches(case)
+
+
+def _anomaly_detection(case: Case) -> Finding | None:
+    settings = case.window.process.settings
+    if settings is None or not settings.anomaly_detection:
+        return None
+    lost_s = sum(total.seconds for total in case.window.sites() if total.site.role == "anomaly")
+    # On a device its main cost is a wait after each operation, which samples cannot see.
+    if not case.matters(lost_s) and not case.window.last.device_timed:
+        return None
+    return case.finding(
+        "debug_setting",
+        "Autograd's anomaly detection is on"
+        + (f", and takes at least {case.part(lost_s)} of the time" if case.matters(lost_s) else ""),
+        "Remove set_detect_anomaly(True); a module that you import may be calling it.",
+        lost_s=lost_s if case.matters(lost_s) else None,
+        evidence=[
+            f"Recording a traceback for each operation took {units.duration(lost_s)}.",
+            "Its check of each gradient for NaN costs more, and is not counted.",
+        ],
+        estimated=True,
+    )
+
+
+def _blocking_launches(case: Case) -> Finding | None:
+    window = case.window
+    variables = window.process.environment.variables if window.process.environment else {}
+    uses_gpu = window.last.device_timed or bool(window.gpus)
+    if variables.get("CUDA_LAUNCH_BLOCKING", "").strip() != "1" or not uses_gpu:
+        return None
+    lost_s = None
+    if window.gpu_busy is not None:
+        # With launches overlapped, a step takes the longer of the host's time and the device's.
+        host = max(0.0, window.share("forward", "backward", "optimizer") - window.gpu_busy)
+        lost_s = min(host, window.gpu_busy) * window.seconds
+        if not case.matters(lost_s):
+            return None
+    return case.finding(
+        "debug_setting",
+        "CUDA_LAUNCH_BLOCKING=1 makes the host wait for every kernel",
+        "Unset CUDA_LAUNCH_BLOCKING.",
+        lost_s=lost_s,
+        evidence=[f"The GPU was busy {units.percent(window.gpu_busy)} of the time."],
+        estimated=True,
+    )

@@ -1,0 +1,31 @@
+from gpuwatch_tui.diagnosis.finding import Case, Finding, at, culprit, rhythm, sampled_lines, timed
+
+
+def check(case: Case) -> Finding | None:
+    lost_s = case.window.time_s["eval"]
+    if not case.matters(lost_s):
+        return None
+    totals = case.window.sites(["eval"])
+    fetching_s = sum(
+        total.seconds
+        for total in totals
+        if total.site.role == "fetch" or (total.site.call or "").startswith("torch.utils.data")
+    )
+    advice = "Validate less often, on fewer samples or in larger batches."
+    if fetching_s > 0.5 * sum(total.seconds for total in totals):
+        advice = "Validate less often, or give its loader more workers: most of it is loading."
+        totals = case.window.sites(["eval"], in_worker=True) or totals
+    blame = culprit(totals)
+    return case.finding(
+        "eval",
+        f"Validation takes {case.part(lost_s)} of the time{at(blame, totals)}",
+        advice,
+        lost_s=lost_s,
+        phase="eval",
+        blame=blame,
+        evidence=[
+            timed(case, lost_s, "running the model without training it"),
+            *rhythm(case.window.events("eval")),
+            *sampled_lines(totals, "it"),
+        ],
+    )

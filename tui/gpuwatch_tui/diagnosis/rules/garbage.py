@@ -1,0 +1,22 @@
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.finding import Case, Finding, at, culprit, rhythm, timed
+
+
+def check(case: Case) -> Finding | None:
+    lost_s = case.window.time_s["gc"]
+    if not case.matters(lost_s):
+        return None
+    # An automatic collection strikes at whichever line allocates, so only a call is to blame.
+    calls = [t for t in case.window.sites() if (t.site.call or "").split(".")[-1] == "collect"]
+    blame = culprit(calls) if sum(total.seconds for total in calls) > 0.3 * lost_s else None
+    return case.finding(
+        "gc",
+        f"Garbage collection takes {case.part(lost_s)} of the time{at(blame, calls)}",
+        f"Remove the gc.collect() at {units.line_of(blame.site.place)}, or call it rarely."
+        if blame
+        else "Call gc.freeze() after set-up, or gc.disable() and collect every 1,000 steps.",
+        lost_s=lost_s,
+        phase="gc",
+        blame=blame,
+        evidence=[timed(case, lost_s, "Python's collector"), *rhythm(case.window.events("gc"))],
+    )

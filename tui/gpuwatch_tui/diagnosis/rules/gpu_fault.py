@@ -1,0 +1,37 @@
+from gpuwatch.records.structs import GpuSample
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.finding import Case, Finding
+
+_PROGRAM_XIDS = {13, 31, 43, 45}
+
+
+def check(case: Case) -> Finding | None:
+    window = case.window
+    for index, series in sorted(window.process.gpus.items()):
+        for sample in reversed(series.between(window.first.t_ns, window.end_ns)):
+            if (fault := describe(sample)) is not None:
+                return case.finding(
+                    "gpu_fault",
+                    f"GPU {index} {fault[0]}",
+                    fault[1],
+                    evidence=[f"{sample.uuid}, {units.elapsed(sample.t_ns / 1e9)} into the run."],
+                    urgent=True,
+                )
+    return None
+
+
+def describe(sample: GpuSample) -> tuple[str, str] | None:
+    """What is wrong with the GPU, and what to do."""
+    if sample.state == "lost":
+        return "is lost", "It needs a reset or a reboot: restart from a checkpoint on another."
+    if sample.state == "unresponsive":
+        return "is not answering the driver", "Look for Xid errors in dmesg."
+    if sample.ecc_errors:
+        errors = units.count(sample.ecc_errors, "uncorrected memory error")
+        return f"has had {errors}", "Results may be wrong: move to another GPU, and reset this one."
+    if sample.xids:
+        xid = sample.xids[-1]
+        if xid in _PROGRAM_XIDS:
+            return f"reported Xid {xid}", "That is usually a program's bad access; see dmesg."
+        return f"reported Xid {xid}", "See dmesg, and have the GPU checked if it comes again."
+    return None

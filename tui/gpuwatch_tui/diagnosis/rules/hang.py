@@ -1,0 +1,86 @@
+from gpuwatch.records.structs import PHASES, Place, Progress, Stack
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.finding import Case, Finding, where
+from gpuwatch_tui.model.process import Process
+
+SHORTEST_S = 5.0
+_USUAL_STEPS = 10
+# These are slow by nature and show no progress, so they are called by their name until then.
+_LONG_WORK_S = 30 * 60.0
+_LONG_WORK = ("startup", "compile", "checkpoint", "eval", "profiling")
+
+
+def check(case: Case) -> Finding | None:
+    window, process, now = case.window, case.window.process, case.window.last
+    if window.is_latest and process.state in ("finished", "failed"):
+        return None
+    limit_s = max(SHORTEST_S, _USUAL_STEPS * (process.steps.usual_ns or 0) / 1e9)
+    is_live = window.is_latest and process.state == "running"
+    silent_s = process.overdue_s if is_live else 0.0
+    if process.pulse.status == "stopped" and silent_s >= SHORTEST_S:
+        pid = process.start.process.pid if process.start else "PID"
+        summary = f"Stopped for {units.elapsed(silent_s)}, by a signal or a debugger"
+        return Finding(
+            "hang", summary, f"Run: kill -CONT {pid}", process.rank, silent_s, urgent=True
+        )
+    stacks = _stacks(process, now)
+    quiet_s = now.quiet_ns / 1e9 + silent_s
+    if quiet_s < (_LONG_WORK_S if _is_long_work(now, stacks, case) else limit_s):
+        return None
+    place = _blame(stacks, now.fetching)
+    doing = " waiting for a batch" if now.fetching else ""
+    summary = f"Stuck for {units.elapsed(quiet_s)}{doing}" + (
+        f", at {where(place)}" if place else ""
+    )
+    advice = "See what that line waits for." if place else "See where it is."
+    if silent_s >= SHORTEST_S:
+        summary = f"No heartbeat for {units.elapsed(silent_s)}: a call is holding the GIL"
+        if process.pulse.status == "unknown":
+            summary = f"No heartbeat for {units.elapsed(silent_s)}: it is dead, stopped or cut off"
+        advice = "py-spy dump can show where it is."
+    elif is_live:
+        advice += " gpuwatch stacks shows every thread."
+    usual = units.duration(process.steps.usual_ns and process.steps.usual_ns / 1e9)
+    return Finding(
+        "hang",
+        summary,
+        advice,
+        process.rank,
+        quiet_s,
+        phase=now.activity,
+        place=place,
+        evidence=[f"Nothing has moved since step {now.steps:,}. A usual step takes {usual}."],
+        stacks=stacks,
+        urgent=True,
+    )
+
+
+def _is_long_work(now: Progress, stacks: list[Stack], case: Case) -> bool:
+    if now.fetching:
+        # Before a worker has begun on a batch, it is still importing the script.
+        waits_for_worker = any(p.function == "_try_get_data" for s in stacks[:1] for p in s.places)
+        starts_workers = any(p.function == "_get_iterator" for s in stacks[:1] for p in s.places)
+        has_workers = any(stack.in_worker for stack in stacks)
+        return starts_workers or (
+            waits_for_worker and not has_workers and not _sampling_is_off(case)
+        )
+    return now.activity in _LONG_WORK or now.activity not in PHASES or not now.steps
+
+
+def _sampling_is_off(case: Case) -> bool:
+    return "the socket" in case.window.process.off
+
+
+def _stacks(process: Process, now: Progress) -> list[Stack]:
+    taken = process.stacks.at(now.t_ns)
+    return taken.stacks if taken is not None and taken.t_ns > now.t_ns - now.quiet_ns else []
+
+
+def _blame(stacks: list[Stack], fetching: bool) -> Place | None:
+    workers = [stack for stack in stacks if stack.in_worker and stack.places] if fetching else []
+    prefetchers = [stack for stack in stacks[1:] if not stack.in_worker]
+    longest = sorted(workers, key=lambda stack: stack.fetching_ns or 0)[-1:]
+    for stack in longest or prefetchers or stacks[:1]:
+        own = [place for place in stack.places if not place.library]
+        return next(reversed(own or stack.places), None)
+    return None

@@ -1,0 +1,45 @@
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.finding import Case, Finding, at, culprit, sampled_lines, timed
+
+_PART_OF_TRAINING = ("upkeep", "model", "anomaly")
+_ADVICE = {
+    "logging": "Run {} less often, or hand it to a background thread.",
+    "sync": "{} waits for the device: keep the value there, and read it every so many steps.",
+}
+
+
+def check(case: Case) -> Finding | None:
+    window = case.window
+    between = window.sites(["other"])
+    totals = [total for total in between if total.site.role not in _PART_OF_TRAINING]
+    sampled_s = sum(total.seconds for total in between)
+    # The probes time the span; samples only say how much of it is `zero_grad` and the like.
+    lost_s = window.time_s["other"] * sum(t.seconds for t in totals) / sampled_s if between else 0.0
+    inside_s = 0.0
+    if not window.last.device_timed:  # on a device, queued work may hide these
+        inside = [t for t in window.sites(["forward", "optimizer"]) if t.site.role == "logging"]
+        inside_s = min(sum(t.seconds for t in inside), window.time_s["forward"])
+        totals = sorted([*totals, *inside], key=lambda total: -total.seconds)
+    elif window.gpu_busy is not None:  # `other` also holds kernels, such as those of clipping
+        lost_s = min(lost_s, (1 - window.gpu_busy) * window.seconds)
+    blame = culprit(totals)
+    # Lines that are each too small to name add up to more than the threshold only by chance.
+    if not case.matters((lost_s + inside_s) / (1 if blame else 3)):
+        return None
+    line = units.line_of(blame.site.place) if blame else "it"
+    advice = _ADVICE.get(blame.site.role if blame else "", "Make {} cheaper, or run it less often.")
+    if blame is not None and (blame.site.call or "").endswith("sleep"):
+        advice = "Remove the sleep at {}."
+    return case.finding(
+        "host_code",
+        f"Code between steps takes {case.part(lost_s + inside_s)} of the time{at(blame, totals)}",
+        advice.format(line),
+        lost_s=lost_s + inside_s,
+        phase="forward" if inside_s > lost_s else "other",
+        blame=blame,
+        evidence=[
+            timed(case, lost_s + inside_s, "code that neither fetches nor trains"),
+            *sampled_lines(totals, "it"),
+        ],
+        estimated=inside_s > lost_s or window.last.data_sampled,
+    )

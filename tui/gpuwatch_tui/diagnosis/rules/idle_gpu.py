@@ -1,0 +1,44 @@
+from gpuwatch.records.structs import GpuSample
+from gpuwatch_tui.diagnosis.finding import Case, Finding
+
+_FEWEST_READINGS = 3
+
+
+def check(case: Case) -> Finding | None:
+    window, process = case.window, case.window.process
+    if window.share("forward", "backward") < 0.25:
+        return None  # it idles for a reason that another rule names
+    idle = [index for index, samples in window.gpus.items() if is_idle(samples)]
+    if idle and not (window.last.device_timed and len(idle) == len(window.gpus)):
+        some_work = len(idle) < len(window.gpus)
+        return case.finding(
+            "idle_gpu",
+            f"The job holds {_named(idle)} and runs nothing there",
+            "Spread the work with DistributedDataParallel, or hide it with CUDA_VISIBLE_DEVICES."
+            if some_work
+            else "Move the model and each batch there with .to(device).",
+            evidence=["Its utilisation was 0% in every reading."],
+        )
+    unused = process.unused_gpus.at(window.end_ns)
+    environment = process.environment
+    on_cpu = process.settings is not None and not window.last.device_timed and not process.gpus
+    if not on_cpu or environment is None or unused is None or not unused.indices:
+        return None
+    if environment.variables.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    return case.finding(
+        "idle_gpu",
+        f"Training runs on the CPU, with {_named(unused.indices)} unused",
+        "Move the model and each batch there with .to(device)."
+        if "cuda" in environment.versions
+        else "This torch was built without CUDA: install a CUDA build.",
+        evidence=["The loss is computed on the CPU, and the driver lists no process on that GPU."],
+    )
+
+
+def is_idle(samples: list[GpuSample]) -> bool:
+    return len(samples) >= _FEWEST_READINGS and all(s.utilization_pct == 0 for s in samples)
+
+
+def _named(indices: list[int]) -> str:
+    return f"GPU {indices[0]}" if len(indices) == 1 else f"{len(indices)} GPUs"

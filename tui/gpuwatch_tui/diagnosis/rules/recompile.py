@@ -1,0 +1,29 @@
+from gpuwatch_tui.diagnosis.finding import Case, Finding, at, culprit, timed
+
+# A second graph for the last, short batch and a third for validation are usual.
+_FEWEST_RECOMPILES = 3
+
+
+def check(case: Case) -> Finding | None:
+    window = case.window
+    already_s = window.first.time_ns.get("compile", 0) / 1e9
+    first_s = max(0.0, window.process.steps.first_compile_ns / 1e9 - already_s)
+    lost_s = window.time_s["compile"] - first_s
+    again = [event for event in window.events("compile") if event.step > 1]
+    if len(again) < _FEWEST_RECOMPILES or not case.matters(lost_s):
+        return None
+    totals = window.sites(["compile"])
+    blame = culprit(totals)
+    return case.finding(
+        "recompile",
+        f"Compiling again takes {case.part(lost_s)} of the time{at(blame, totals)}",
+        "Run with TORCH_LOGS=recompiles to see why; if shapes vary, try dynamic=True.",
+        lost_s=lost_s,
+        phase="compile",
+        blame=blame,
+        evidence=[
+            timed(case, lost_s, "compiling, after the first step"),
+            f"{len(again)} steps compiled, the last of them step {again[-1].step:,}.",
+            "Padding to fixed shapes also stops it, but can cost more in each step than it saves.",
+        ],
+    )

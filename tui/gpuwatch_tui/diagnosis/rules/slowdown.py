@@ -1,0 +1,79 @@
+import statistics
+from functools import reduce
+
+from gpuwatch.records.structs import PAUSES
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.finding import Case, Finding
+from gpuwatch_tui.model.steps import Block, merge_blocks
+
+_MOST_BLOCKS = 48
+_FEWEST_A_SIDE = 4
+_SMALLEST_RATIO = 1.3
+
+
+def check(case: Case) -> Finding | None:
+    window = case.window
+    blocks = window.process.steps.blocks.between(-1, window.end_ns)[1:]  # the first is warm-up
+    size = -(-len(blocks) // _MOST_BLOCKS) or 1
+    blocks = [reduce(merge_blocks, blocks[at : at + size]) for at in range(0, len(blocks), size)]
+    if (split := _find_shift(blocks)) is None:
+        return None
+    before, after = blocks[:split], blocks[split:]
+    before_s, after_s = _step_s(before), _step_s(after)
+    shift = before[-1]
+    slow_steps = window.last.steps - max(shift.last_step, window.first.steps)
+    lost_s = min(slow_steps * (after_s - before_s), window.seconds * (1 - before_s / after_s))
+    if not case.matters(lost_s):
+        return None
+    phases = {name for block in after for name in block.time_ns} - set(PAUSES)
+    phase = max(sorted(phases), key=lambda name: _step_s(after, name) - _step_s(before, name))
+    return case.finding(
+        "slowdown",
+        f"Steps went from {units.duration(before_s)} to {units.duration(after_s)} "
+        f"near step {shift.last_step:,}, most of all in {phase}",
+        f"Look for what changed in {phase}, {units.elapsed(shift.t_ns / 1e9)} into the run.",
+        lost_s=lost_s,
+        phase=phase,
+        evidence=[
+            f"{phase} took {units.duration(_step_s(before, phase))} a step before, "
+            f"and {units.duration(_step_s(after, phase))} after."
+        ],
+    )
+
+
+def _training_ns(block: Block) -> int:
+    return sum(spent for phase, spent in block.time_ns.items() if phase not in PAUSES)
+
+
+def _step_s(blocks: list[Block], phase: str | None = None) -> float:
+    return statistics.median(
+        (block.time_ns[phase] if phase else _training_ns(block)) / block.steps / 1e9
+        for block in blocks
+    )
+
+
+def _find_shift(blocks: list[Block]) -> int | None:
+    """Where the time for each unit of work rose and stayed up. A larger batch is no slowdown."""
+    by_work = all(block.work for block in blocks)
+    costs = [_training_ns(block) / (block.work if by_work else block.steps) for block in blocks]
+
+    def misfit(split: int) -> float:
+        sides = (costs[:split], costs[split:])
+        return sum(
+            abs(cost - middle)
+            for side, middle in zip(sides, map(statistics.median, sides), strict=True)
+            for cost in side
+        )
+
+    split = min(range(1, len(costs)), key=misfit, default=0)
+    if min(split, len(costs) - split) < _FEWEST_A_SIDE:
+        return None
+    before, after = sorted(costs[:split]), sorted(costs[split:])
+    # Nearly every block after must be slower than nearly every one before, the latest included.
+    slow_before, quick_after = before[-1 - len(before) // 5], after[len(after) // 5]
+    lasts = min(quick_after, statistics.median(costs[-3:])) >= _SMALLEST_RATIO * slow_before
+    return (
+        split
+        if lasts and slow_before and _step_s(blocks[split:]) > _step_s(blocks[:split])
+        else None
+    )

@@ -1,0 +1,108 @@
+"""Runs every rule on every rank, and puts the worst finding first."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Final
+
+from gpuwatch_tui.diagnosis.finding import THRESHOLD, Case, Finding
+from gpuwatch_tui.diagnosis.rules import (
+    checkpoint,
+    cpu_contention,
+    debug_setting,
+    evaluation,
+    garbage,
+    gpu_fault,
+    gpu_throttled,
+    hang,
+    host_code,
+    idle_gpu,
+    input_bound,
+    memory_growth,
+    recompile,
+    slowdown,
+    small_batch,
+    worker_startup,
+)
+from gpuwatch_tui.model.process import Process
+from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.model.window import Window
+
+Rule = Callable[[Case], Finding | None]
+
+_ALWAYS: Final[dict[str, Rule]] = {"hang": hang.check, "gpu_fault": gpu_fault.check}
+_ONCE_TRAINING: Final[dict[str, Rule]] = {
+    "input_bound": input_bound.check,
+    "worker_startup": worker_startup.check,
+    "host_code": host_code.check,
+    "eval": evaluation.check,
+    "checkpoint": checkpoint.check,
+    "gc": garbage.check,
+    "recompile": recompile.check,
+    "small_batch": small_batch.check,
+    "debug_setting": debug_setting.check,
+    "cpu_contention": cpu_contention.check,
+    "slowdown": slowdown.check,
+    "memory_growth": memory_growth.check,
+    "gpu_throttled": gpu_throttled.check,
+    "idle_gpu": idle_gpu.check,
+}
+_FEWEST_STEPS: Final = 3
+_SHORTEST_LIVE_S: Final = 2.0
+_SHORTEST_ENDED_S: Final = 0.2
+# A finding on the screen stays until it is clearly under the threshold, or clearly overtaken.
+_STAYING_THRESHOLD: Final = 0.7 * THRESHOLD
+_STAYING_BONUS: Final = 1.2
+
+
+@dataclass(frozen=True)
+class Verdict:
+    findings: list[Finding]
+    judged: bool  # false while there is too little training to call it healthy
+    windows: list[Window]
+
+
+def judge_whole(run: Run) -> Verdict:
+    return _judge(run, [Window.whole(process) for process in run.ranks], ())
+
+
+def judge_recent(run: Run, t_ns: int | None = None, earlier: Verdict | None = None) -> Verdict:
+    """`earlier` is the verdict on show, so that findings near a threshold do not flicker."""
+    windows = [Window.recent(p, p.t_ns if t_ns is None else t_ns) for p in run.ranks]
+    return _judge(run, windows, [finding.kind for finding in earlier.findings] if earlier else ())
+
+
+def judge_now(run: Run, earlier: Verdict | None = None) -> Verdict:
+    """A running job by its recent past, and one that has ended as a whole."""
+    return judge_recent(run, earlier=earlier) if run.state == "running" else judge_whole(run)
+
+
+def _judge(run: Run, windows: list[Window], shown: Collection[str]) -> Verdict:
+    worst: dict[str, Finding] = {}
+    judged = False
+    for window in windows:
+        shortest_s = _SHORTEST_LIVE_S if run.state == "running" else _SHORTEST_ENDED_S
+        ready = window.last.steps >= _FEWEST_STEPS and window.seconds >= shortest_s
+        judged |= ready
+        neighbours = [other for other in windows if _host(other.process) == _host(window.process)]
+        node = next((other for other in neighbours if other.process.host.items), window)
+        case = Case(window, node, len(neighbours))
+        for kind, rule in (_ALWAYS | (_ONCE_TRAINING if ready else {})).items():
+            finding = rule(replace(case, threshold=_STAYING_THRESHOLD) if kind in shown else case)
+            if finding and (kind not in worst or (finding.lost_s or 0) > (worst[kind].lost_s or 0)):
+                worst[kind] = finding
+    return Verdict(_ranked(list(worst.values()), list(shown)), judged, windows)
+
+
+def _host(process: Process) -> str | None:
+    return process.start.host if process.start else None
+
+
+def _ranked(findings: list[Finding], shown: list[str]) -> list[Finding]:
+    def weight(finding: Finding) -> tuple[bool, bool, float]:
+        lost_s = finding.lost_s or 0.0
+        if finding.kind == "slowdown":  # a symptom, so a cause that explains most of it goes first
+            lost_s *= 0.5
+        bonus = _STAYING_BONUS if finding.kind in shown[:1] else 1.0
+        return finding.kind == "hang", finding.kind == "gpu_fault", lost_s * bonus
+
+    return sorted(findings, key=weight, reverse=True)

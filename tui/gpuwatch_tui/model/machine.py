@@ -1,0 +1,52 @@
+"""The viewer's own machine: every GPU, its processes, and the host."""
+
+from collections import defaultdict
+from typing import Final, NamedTuple
+
+from gpuwatch.records.structs import GpuSample, HostSample
+from gpuwatch_tui.model.series import Series
+
+# (bit, name, whether it is a fault); the other bits mean idleness or a setting.
+_CLOCK_REASONS: Final = (
+    (0x4, "power cap", False),
+    (0x8, "hardware slowdown", True),
+    (0x20, "too hot", True),
+    (0x40, "too hot", True),
+    (0x80, "power brake", True),
+)
+
+
+class Owner(NamedTuple):
+    """Who a GPU's process is. With no user, `command` says why it is unknown."""
+
+    user: str | None
+    command: str
+
+
+class Machine:
+    """Times are on the machine's monotonic clock."""
+
+    def __init__(self, name: str, boot: str) -> None:
+        self.name = name
+        self.boot = boot
+        self.gpu_error: str | None = None
+        self.gpus: defaultdict[int, Series[GpuSample]] = defaultdict(Series)
+        self.host: Series[HostSample] = Series()
+        self.owners: dict[int, Owner] = {}
+
+    def latest_gpus(self) -> list[GpuSample]:
+        return [series.items[-1] for _, series in sorted(self.gpus.items()) if series.items]
+
+
+def throttle_reasons(sample: GpuSample, faults_only: bool = False) -> list[str]:
+    bits = sample.clock_reasons or 0
+    names = [
+        name for bit, name, fault in _CLOCK_REASONS if bits & bit and (fault or not faults_only)
+    ]
+    return list(dict.fromkeys(names))
+
+
+def faults(sample: GpuSample) -> list[str]:
+    found: list[str] = [] if sample.state == "ok" else [sample.state]
+    found += [f"Xid {xid}" for xid in dict.fromkeys(sample.xids)]
+    return [*found, f"{sample.ecc_errors} ECC"] if sample.ecc_errors else found

@@ -1,0 +1,132 @@
+"""The state of one training process, as a fold over its frames."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Final, Literal
+
+from gpuwatch.records import structs
+from gpuwatch.records.frames import Frame
+from gpuwatch.records.structs import AnyRecord, RunState
+from gpuwatch_tui.model.series import Series
+from gpuwatch_tui.model.steps import StepHistory
+
+# A process on another machine can only be judged by its silence.
+_PRESUMED_DEAD_S: Final = 300.0
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """What a source can tell of a process from outside."""
+
+    status: Literal["alive", "stopped", "dead", "unknown"] = "unknown"
+    silent_s: float = 0.0
+    cause: str | None = None  # of death
+    last_stack: str | None = None
+
+
+class Process:
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.last_tick = 0
+        self.missed_ticks = 0
+        self.pulse = Pulse()
+        self.start: structs.Start | None = None
+        self.end: structs.End | None = None
+        self.environment: structs.Environment | None = None
+        self.settings: structs.TorchSettings | None = None
+        self.cgroup: structs.Cgroup | None = None
+        self.loaders: list[structs.Loader] = []
+        self.off: dict[str, str] = {}
+        self.sites: dict[int, structs.Site] = {}
+        self.steps = StepHistory()
+        self.progress: Series[structs.Progress] = Series()
+        self.host: Series[structs.HostSample] = Series()
+        self.job: Series[structs.JobSample] = Series()
+        self.allocator: Series[structs.AllocatorSample] = Series()
+        self.unused_gpus: Series[structs.UnusedGpus] = Series()
+        self.stacks: Series[structs.Stacks] = Series(limit=64)
+        self.scalars: Series[structs.Scalars] = Series()
+        self.lines: Series[structs.Lines] = Series(structs.merge_lines, limit=1024)
+        self.gpus: defaultdict[int, Series[structs.GpuSample]] = defaultdict(Series)
+
+    def apply(self, frame: Frame) -> None:
+        """Frames may come twice, from the journal and from the socket."""
+        if 0 < frame.last <= self.last_tick:
+            return
+        overlaps = 0 < frame.first <= self.last_tick  # a thinned frame, part of which we have seen
+        self.missed_ticks += max(0, frame.first - self.last_tick - 1)
+        self.last_tick = max(self.last_tick, frame.last)
+        for record in frame.records:
+            if not (overlaps and isinstance(record, (structs.Steps, structs.Lines))):
+                self._apply(record)
+
+    def _apply(self, record: AnyRecord) -> None:
+        match record:
+            case structs.Progress():
+                self.progress.add(record)
+            case structs.Steps():
+                self.steps.add(record)
+            case structs.Lines():
+                self.lines.add(record)
+            case structs.HostSample():
+                self.host.add(record)
+            case structs.JobSample():
+                self.job.add(record)
+            case structs.GpuSample():
+                self.gpus[record.index].add(record)
+            case structs.AllocatorSample():
+                self.allocator.add(record)
+            case structs.Scalars():
+                earlier = self.scalars.latest.values if self.scalars.latest else {}
+                self.scalars.add(structs.Scalars(record.t_ns, record.step, earlier | record.values))
+            case structs.Stacks():
+                self.stacks.add(record)
+            case structs.UnusedGpus():
+                self.unused_gpus.add(record)
+            case structs.Site():
+                self.sites[record.id] = record
+            case structs.Start():
+                self.start, self.rank = record, record.rank
+            case structs.End():
+                self.end = record
+            case structs.Environment():
+                self.environment = record
+            case structs.TorchSettings():
+                self.settings = record
+            case structs.Cgroup():
+                self.cgroup = record
+            case structs.Loader():
+                self.loaders = [*(seen for seen in self.loaders[-7:] if seen != record), record]
+            case structs.ProbeOff():
+                self.off[record.probe] = record.reason
+
+    @property
+    def t_ns(self) -> int:
+        """The time of the last heartbeat."""
+        return self.progress.latest.t_ns if self.progress.latest else 0
+
+    @property
+    def overdue_s(self) -> float:
+        """The silence, less the gap that a thinned journal leaves anyway."""
+        period_ns = self.progress.latest.journal_period_ns if self.progress.latest else 0
+        return max(0.0, self.pulse.silent_s - period_ns / 1e9)
+
+    @property
+    def state(self) -> RunState:
+        if self.end is not None:
+            return self.end.state
+        unseen = self.pulse.status == "unknown" and self.overdue_s > _PRESUMED_DEAD_S
+        return "killed" if unseen or self.pulse.status == "dead" else "running"
+
+    @property
+    def error(self) -> str | None:
+        if self.end is not None:
+            return self.end.error
+        if self.state == "running":
+            return None
+        return self.pulse.cause or "it fell silent, on a machine whose processes cannot be seen"
+
+    @property
+    def last_words(self) -> str | None:
+        """The traceback of the exception or signal that ended it."""
+        return self.end.traceback if self.end is not None else self.pulse.last_stack

@@ -1,0 +1,85 @@
+"""Readings over time, in bounded memory."""
+
+import itertools
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from typing import Generic, Protocol, TypeVar
+
+
+class Timed(Protocol):
+    @property
+    def t_ns(self) -> int: ...
+
+
+T = TypeVar("T", bound=Timed)
+
+_LIMIT = 4096
+
+
+def _later(earlier: T, later: T) -> T:
+    return later
+
+
+class Series(Generic[T]):
+    """Past its limit, neighbours in the older part are merged, which by default keeps the later."""
+
+    def __init__(self, merge: Callable[[T, T], T] = _later, limit: int = _LIMIT) -> None:
+        self.items: list[T] = []
+        self._merge = merge
+        self._limit = limit
+
+    def add(self, item: T) -> None:
+        if self.items and item.t_ns < self.items[-1].t_ns:
+            return
+        self.items.append(item)
+        if len(self.items) > self._limit:
+            self._compact()
+
+    def _compact(self) -> None:
+        # Merging by time, and not by position, keeps the past even instead of ever coarser.
+        old, recent = self.items[: -self._limit // 2], self.items[-self._limit // 2 :]
+        spacing_ns = 4 * (old[-1].t_ns - old[0].t_ns) / self._limit
+        merged = old[:1]
+        for item in old[1:]:
+            if len(merged) > 1 and item.t_ns - merged[-2].t_ns <= spacing_ns:
+                merged[-1] = self._merge(merged[-1], item)
+            else:
+                merged.append(item)
+        self.items = merged + recent
+
+    @property
+    def latest(self) -> T | None:
+        return self.items[-1] if self.items else None
+
+    def at(self, t_ns: int) -> T | None:
+        """The last item no later than `t_ns`."""
+        index = bisect_right(self.items, t_ns, key=_time)
+        return self.items[index - 1] if index else None
+
+    def after(self, t_ns: int) -> T | None:
+        index = bisect_left(self.items, t_ns, key=_time)
+        return self.items[index] if index < len(self.items) else None
+
+    def between(self, start_ns: int, end_ns: int) -> list[T]:
+        """The items after `start_ns`, up to and including `end_ns`."""
+        first = bisect_right(self.items, start_ns, key=_time)
+        return self.items[first : bisect_right(self.items, end_ns, key=_time)]
+
+
+def _time(item: Timed) -> int:
+    return item.t_ns
+
+
+def mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
+
+
+def mean_over_time(items: Sequence[T], value: Callable[[T], float | None]) -> float | None:
+    """Each item stands for the time since the one before, since a series is not evenly spaced."""
+    total = weight = 0.0
+    for earlier, item in itertools.pairwise(items):
+        if (reading := value(item)) is not None:
+            total += reading * (item.t_ns - earlier.t_ns)
+            weight += item.t_ns - earlier.t_ns
+    return total / weight if weight else mean([value(item) for item in items])

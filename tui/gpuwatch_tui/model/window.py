@@ -1,0 +1,201 @@
+"""What one process did between two heartbeats: the evidence for findings and for the screen."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Final
+
+from gpuwatch.records.structs import (
+    PAUSES,
+    PHASES,
+    GpuSample,
+    HostSample,
+    JobSample,
+    Progress,
+    Site,
+)
+from gpuwatch_tui.model.process import Process
+from gpuwatch_tui.model.series import mean, mean_over_time
+from gpuwatch_tui.model.steps import WORKER_START, Event
+
+RECENT_NS: Final = 60_000_000_000
+_RECENT_STEPS: Final = 20
+_LONG_PAUSE_NS: Final = 2_000_000_000
+_LONGEST_CYCLE_NS: Final = 2 * 3600 * 1_000_000_000
+_BEFORE_WATCH: Final = Progress(0, "", 0, 0, 0, {})
+
+
+@dataclass
+class SiteTotal:
+    site: Site
+    phase: str
+    in_worker: bool
+    samples: int = 0
+    seconds: float = 0.0
+    off_cpu_s: float = 0.0
+
+
+class Window:
+    def __init__(self, process: Process, start_ns: int, end_ns: int) -> None:
+        self.process = process
+        self.last = process.progress.at(end_ns) or _BEFORE_WATCH
+        self.first = process.progress.at(start_ns) or _BEFORE_WATCH
+        self.end_ns = self.last.t_ns
+        self.is_latest = self.end_ns == process.t_ns
+        began_ns = process.steps.training_began_ns
+        self.start_ns = max(self.first.t_ns, self.end_ns if began_ns is None else began_ns)
+
+    @classmethod
+    def whole(cls, process: Process) -> "Window":
+        return cls(process, -1, process.t_ns)
+
+    @classmethod
+    def recent(cls, process: Process, end_ns: int) -> "Window":
+        """The last minute, or longer where that would cut the job's rhythm in two.
+
+        A job that validates for a minute in every ten loses a tenth of its time, whichever minute
+        one looks in. So the window reaches back to cover whole cycles of its long pauses.
+        """
+        span_ns = max(RECENT_NS, int(_RECENT_STEPS * (process.steps.usual_ns or 0)))
+        pauses = [
+            event.t_ns
+            for event in process.steps.events
+            if event.duration_ns >= _LONG_PAUSE_NS
+            and event.cause in (*PAUSES, WORKER_START)
+            and end_ns - _LONGEST_CYCLE_NS < event.t_ns <= end_ns
+        ]
+        now = process.progress.at(end_ns)
+        pauses = sorted(set(pauses))[-4:]
+        if len(pauses) > 1 and end_ns - pauses[-1] < 3 * (pauses[-1] - pauses[-2]) + span_ns:
+            cycle_ns = (pauses[-1] - pauses[0]) // (len(pauses) - 1)
+            span_ns = cycle_ns * max(2, -(-span_ns // cycle_ns))
+        elif len(pauses) == 1 or (now is not None and now.activity in PAUSES):
+            span_ns = _LONGEST_CYCLE_NS
+        return cls(process, end_ns - span_ns, end_ns)
+
+    @cached_property
+    def time_s(self) -> dict[str, float]:
+        """Every built-in phase, then the user's own spans."""
+        return {
+            phase: max(0, self.last.time_ns.get(phase, 0) - self.first.time_ns.get(phase, 0)) / 1e9
+            for phase in (*PHASES, *self.last.time_ns)
+        }
+
+    @cached_property
+    def seconds(self) -> float:
+        """The time after start-up."""
+        return sum(spent for phase, spent in self.time_s.items() if phase != "startup")
+
+    def share(self, *phases: str) -> float:
+        return sum(self.time_s[phase] for phase in phases) / self.seconds if self.seconds else 0.0
+
+    @property
+    def steps(self) -> int:
+        return max(0, self.last.steps - self.first.steps)
+
+    @property
+    def worker_start_s(self) -> float:
+        return max(0, self.last.worker_start_ns - self.first.worker_start_ns) / 1e9
+
+    def events(self, cause: str) -> list[Event]:
+        return [
+            event
+            for event in self.process.steps.events
+            if event.cause == cause and self.first.t_ns < event.t_ns <= self.end_ns
+        ]
+
+    @cached_property
+    def hosts(self) -> list[HostSample]:
+        return self.process.host.between(self.start_ns, self.end_ns)
+
+    @cached_property
+    def jobs(self) -> list[JobSample]:
+        return self.process.job.between(self.start_ns, self.end_ns)
+
+    @cached_property
+    def gpus(self) -> dict[int, list[GpuSample]]:
+        found = {i: gpu.between(self.start_ns, self.end_ns) for i, gpu in self.process.gpus.items()}
+        return {index: samples for index, samples in sorted(found.items()) if samples}
+
+    @cached_property
+    def gpu_busy(self) -> float | None:
+        """The share of the time in which the job's GPUs ran a kernel."""
+        percent = mean(
+            [mean_over_time(gpu, lambda s: s.utilization_pct) for gpu in self.gpus.values()]
+        )
+        return None if percent is None else percent / 100
+
+    @cached_property
+    def job_cores(self) -> float | None:
+        return mean_over_time(self.jobs, lambda sample: sample.cores_busy)
+
+    @cached_property
+    def host_cores(self) -> float | None:
+        return mean_over_time(self.hosts, lambda sample: sample.cores_busy)
+
+    @cached_property
+    def queued_s(self) -> float:
+        """How long the training thread was ready to run, with no CPU to run on."""
+        known = [(job.t_ns, job.queued_ns) for job in self.jobs if job.queued_ns is not None]
+        if len(known) < 2 or known[-1][0] == known[0][0]:
+            return 0.0
+        share = (known[-1][1] - known[0][1]) / (known[-1][0] - known[0][0])
+        return min(max(share, 0.0), 1.0) * self.seconds
+
+    @cached_property
+    def workers_queued_s(self) -> float:
+        records = self.process.lines.between(self.first.t_ns, self.end_ns)
+        return sum(record.workers_queued_ns for record in records) / 1e9
+
+    @cached_property
+    def _sites(self) -> list[SiteTotal]:
+        return site_totals(self.process, self.first.t_ns, self.end_ns)
+
+    def sites(self, phases: Collection[str] = (), in_worker: bool = False) -> list[SiteTotal]:
+        """Sampled time, largest first."""
+        return [
+            total
+            for total in self._sites
+            if total.in_worker == in_worker and (not phases or total.phase in phases)
+        ]
+
+
+def site_totals(process: Process, start_ns: int, end_ns: int) -> list[SiteTotal]:
+    totals: dict[tuple[int, str, bool], SiteTotal] = {}
+    for record in process.lines.between(start_ns, end_ns):
+        for time in record.times:
+            key = (time.site, time.phase, time.in_worker)
+            if key not in totals:
+                if time.site not in process.sites:  # its frame was damaged
+                    continue
+                totals[key] = SiteTotal(process.sites[time.site], time.phase, time.in_worker)
+            total = totals[key]
+            total.samples += time.samples
+            total.seconds += time.time_ns / 1e9
+            total.off_cpu_s += time.off_cpu_ns / 1e9
+    return sorted(totals.values(), key=lambda total: -total.seconds)
+
+
+def by_line(
+    totals: list[SiteTotal], key: Callable[[SiteTotal], object] | None = None
+) -> list[SiteTotal]:
+    """Joins the calls made from one line, under the largest of them. `totals` is largest first."""
+    joined: dict[object, SiteTotal] = {}
+    for total in totals:
+        place = total.site.place
+        line = joined.setdefault(
+            (place.file, place.line, key and key(total)),
+            SiteTotal(total.site, total.phase, total.in_worker),
+        )
+        line.samples += total.samples
+        line.seconds += total.seconds
+        line.off_cpu_s += total.off_cpu_s
+    return sorted(joined.values(), key=lambda total: -total.seconds)
+
+
+def mean_time_s(windows: list[Window]) -> dict[str, float]:
+    totals: Counter[str] = Counter()
+    for window in windows:
+        totals.update(window.time_s)
+    return {phase: totals[phase] / max(1, len(windows)) for phase in (*PHASES, *totals)}

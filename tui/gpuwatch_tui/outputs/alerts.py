@@ -1,0 +1,80 @@
+"""Runs the user's command on a hang, a death or a GPU fault."""
+
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+
+from gpuwatch_tui.diagnosis.rules import gpu_fault
+from gpuwatch_tui.diagnosis.verdict import Verdict
+from gpuwatch_tui.model.machine import Machine
+from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.outputs import objects
+from gpuwatch_tui.outputs.printing import json_text
+
+_PATIENCE_S = 60
+
+
+class Alerts:
+    """Each trouble alerts once, as it appears. The details go to the command's standard input and
+    never into its text, since they hold whatever the job said."""
+
+    def __init__(self, command: str) -> None:
+        self._command = command
+        self._raised: set[object] = set()
+        self._threads: list[threading.Thread] = []
+
+    def check(self, machine: Machine, runs: list[tuple[Run, Verdict]]) -> None:
+        troubles = dict(_troubles(machine, runs))
+        for key, details in troubles.items():
+            if key not in self._raised:
+                thread = threading.Thread(target=self._run, args=(json_text(details),), daemon=True)
+                thread.start()
+                self._threads = [*(t for t in self._threads if t.is_alive()), thread]
+        self._raised = set(troubles)
+
+    def wait(self) -> None:
+        for thread in self._threads:
+            thread.join()
+
+    def _run(self, details: str) -> None:
+        try:
+            code = subprocess.run(
+                self._command,
+                shell=True,
+                input=details.encode() + b"\n",
+                stdout=sys.stderr,
+                timeout=_PATIENCE_S,
+            ).returncode
+        except (OSError, subprocess.TimeoutExpired) as error:
+            print(f"gpuwatch: the alert command failed: {error}", file=sys.stderr)
+        else:
+            if code:
+                print(f"gpuwatch: the alert command exited with {code}", file=sys.stderr)
+
+
+def _troubles(
+    machine: Machine, runs: list[tuple[Run, Verdict]]
+) -> Iterator[tuple[object, objects.Object]]:
+    def alert(kind: str, summary: str, **details: object) -> objects.Object:
+        blank = {"run": None, "finding": None, "gpu": None}
+        return {"kind": kind, "summary": summary, "host": machine.name, **blank, **details}
+
+    local_faults = set()
+    for sample in machine.latest_gpus():
+        if (fault := gpu_fault.describe(sample)) is not None:
+            summary = f"GPU {sample.index} {fault[0]}"
+            local_faults.add(summary)
+            yield summary, alert("gpu_fault", summary, gpu=objects.gpu([sample]))
+    for run, verdict in runs:
+        heading = objects.run_heading(run)
+        if run.state in ("failed", "killed"):
+            summary = f"{run.name} {run.state}: {run.culprit.error}"
+            yield (run.id, "death"), alert("death", summary, run=heading)
+        for found in verdict.findings if run.state == "running" else ():
+            if found.kind in ("hang", "gpu_fault") and found.summary not in local_faults:
+                key = (run.id, found.kind) if found.kind == "hang" else found.summary
+                yield (
+                    key,
+                    alert(found.kind, found.summary, run=heading, finding=objects.finding(found)),
+                )

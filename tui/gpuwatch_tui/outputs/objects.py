@@ -1,0 +1,156 @@
+"""The JSON objects. Their keys are a public contract: add, but never rename or remove."""
+
+from typing import Any
+
+from msgspec.structs import asdict
+
+from gpuwatch.records.structs import GpuSample, HostSample, Stack
+from gpuwatch_tui.diagnosis.finding import Finding
+from gpuwatch_tui.diagnosis.verdict import Verdict
+from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.model.series import mean_over_time
+from gpuwatch_tui.model.steps import StepTimes
+from gpuwatch_tui.model.window import Window, mean_time_s
+from gpuwatch_tui.outputs import phrases
+
+Object = dict[str, Any]
+
+
+def finding(found: Finding) -> Object:
+    return {
+        "kind": found.kind,
+        "summary": found.summary,
+        "advice": found.advice,
+        "lost_s": found.lost_s,
+        "speedup": found.speedup,
+        "estimated": found.estimated,
+        "phase": found.phase,
+        "rank": found.rank,
+        "file": found.place.file if found.place else None,
+        "line": found.place.line if found.place else None,
+        "call": found.call,
+        "evidence": found.evidence,
+        "stacks": [stack(each) for each in found.stacks],
+    }
+
+
+def stack(taken: Stack) -> Object:
+    frames = [{"file": p.file, "line": p.line, "function": p.function} for p in taken.places]
+    return {"owner": taken.owner, "frames": frames}
+
+
+def gpu(samples: list[GpuSample]) -> Object:
+    """One reading as it is; or of several, the mean load and the highest memory and temperature."""
+    last = samples[-1]
+    return {
+        "index": last.index,
+        "uuid": last.uuid,
+        "name": last.name,
+        "state": last.state,
+        "utilization_pct": mean_over_time(samples, lambda sample: sample.utilization_pct),
+        "memory_used_bytes": _highest([sample.memory_used_bytes for sample in samples]),
+        "memory_total_bytes": _highest([sample.memory_total_bytes for sample in samples]),
+        "power_w": mean_over_time(samples, lambda sample: sample.power_w),
+        "temperature_c": _highest([sample.temperature_c for sample in samples]),
+        "processes": [{"pid": p.pid, "memory_bytes": p.memory_bytes} for p in last.processes],
+    }
+
+
+def host_summary(samples: list[HostSample]) -> HostSample | None:
+    """The mean rates, and the highest memory."""
+    if not samples:
+        return None
+    return HostSample(
+        samples[-1].t_ns,
+        samples[-1].cores,
+        mean_over_time(samples, lambda sample: sample.cores_busy),
+        _highest([sample.memory_used_bytes for sample in samples]),
+        samples[-1].memory_total_bytes,
+        mean_over_time(samples, lambda sample: sample.disk_bytes_per_s),
+        mean_over_time(samples, lambda sample: sample.net_bytes_per_s),
+        cpu_limited=samples[-1].cpu_limited,
+        memory_limited=samples[-1].memory_limited,
+    )
+
+
+def host(name: str | None, sample: HostSample | None) -> Object:
+    keys = (
+        "cores",
+        "cores_busy",
+        "memory_used_bytes",
+        "memory_total_bytes",
+        "disk_bytes_per_s",
+        "net_bytes_per_s",
+    )
+    return {"name": name} | {key: getattr(sample, key, None) for key in keys}
+
+
+def _highest(values: list[Any]) -> Any:
+    return max((value for value in values if value is not None), default=None)
+
+
+def run_heading(run: Run) -> Object:
+    return {"id": run.id, "name": run.name, "state": run.state, "error": run.culprit.error}
+
+
+def recorded_gpus(windows: list[Window]) -> list[list[GpuSample]]:
+    """Each GPU once, though ranks may share one. A run too short to have any samples from
+    training shows those from start-up."""
+    found: dict[object, list[GpuSample]] = {}
+    for window in windows:
+        for index, series in sorted(window.process.gpus.items()):
+            samples = window.gpus.get(index) or series.items
+            found.setdefault(samples[-1].uuid or index, samples)
+    return list(found.values())
+
+
+def recorded_host(windows: list[Window]) -> HostSample | None:
+    summaries = (host_summary(window.hosts or window.process.host.items) for window in windows)
+    return next(filter(None, summaries), None)
+
+
+def job_figures(window: Window) -> Object:
+    process = window.process
+    return {
+        "cores_busy": window.job_cores,
+        "memory_peak_bytes": _highest(
+            [
+                sample.memory_bytes and sample.memory_bytes + (sample.workers_memory_bytes or 0)
+                for sample in process.job.items
+            ]
+        ),
+        "gpu_allocated_peak_bytes": _highest([s.peak_bytes for s in process.allocator.items]),
+    }
+
+
+def report(run: Run, verdict: Verdict) -> Object:
+    times, pace, lead = run.step_times(), run.pace(), run.lead
+    time_s = mean_time_s(verdict.windows)
+    environment = asdict(lead.environment) if lead.environment else {}
+    return {
+        "run": run_heading(run),
+        "wall_s": sum(process.t_ns for process in run.ranks) / len(run.ranks) / 1e9,
+        "steps": run.steps(),
+        "samples": run.samples(),
+        "tokens": run.tokens(),
+        "samples_per_s": pace.samples_per_s,
+        "tokens_per_s": pace.tokens_per_s,
+        "step_s": times._asdict() if times else dict.fromkeys(StepTimes._fields),
+        "time_s": time_s,
+        "ranks": [
+            {
+                "rank": window.process.rank,
+                "host": window.process.start.host if window.process.start else None,
+                "steps": window.last.steps,
+                "time_s": window.time_s,
+                **job_figures(window),
+            }
+            for window in verdict.windows
+        ],
+        "gpus": [gpu(samples) for samples in recorded_gpus(verdict.windows)],
+        "host": host(lead.start.host if lead.start else None, recorded_host(verdict.windows)),
+        "environment": environment | {"loaders": [asdict(loader) for loader in lead.loaders]},
+        "profiles": [],
+        "findings": [finding(found) for found in verdict.findings],
+        "notes": phrases.caveats(run),
+    }

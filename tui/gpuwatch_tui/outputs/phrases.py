@@ -1,0 +1,108 @@
+"""Wording that the screen and the printed outputs share."""
+
+from gpuwatch.records.structs import PHASES, HostSample, Stack
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.finding import Finding
+from gpuwatch_tui.diagnosis.verdict import Verdict
+from gpuwatch_tui.model.process import Process
+from gpuwatch_tui.model.run import Pace, Run
+
+ADD_THE_LINE = "import gpuwatch; gpuwatch.watch()"
+HEALTHY = "Healthy: no cause costs as much as 5% of the time"
+_ACTIVITIES = {
+    "eval": "validating",
+    "checkpoint": "saving a checkpoint",
+    "compile": "compiling",
+    "profiling": "profiling",
+}
+
+
+def summary(finding: Finding, run: Run) -> str:
+    return f"Rank {finding.rank}: {finding.summary}" if run.world_size > 1 else finding.summary
+
+
+def advice(finding: Finding) -> str:
+    if finding.speedup is None:
+        return finding.advice
+    bound = "At least" if finding.kind == "debug_setting" else "Up to"
+    mark = "~" if finding.estimated else ""
+    return f"{finding.advice} {bound} {mark}{units.speedup(finding.speedup)} faster."
+
+
+def all_clear(verdict: Verdict, run: Run) -> str:
+    if verdict.judged:
+        return HEALTHY
+    if run.steps():
+        return "Too few steps yet to judge" if run.state == "running" else "Too short to judge"
+    if run.state == "running":
+        return "Starting: no step yet"
+    return "No step was seen. If it did train, call gpuwatch.step() at the end of each step"
+
+
+def activity(process: Process, t_ns: int) -> str | None:
+    """What a running job is doing, where that is not training."""
+    now = process.progress.at(t_ns)
+    if now is None or (now.activity in PHASES and now.activity not in _ACTIVITIES):
+        return None
+    doing = _ACTIVITIES.get(now.activity, f"in {now.activity}")
+    return f"{doing} for {units.elapsed(now.activity_ns / 1e9)}" if now.activity_ns > 1e9 else doing
+
+
+def rates(pace: Pace) -> list[str]:
+    named = ((pace.samples_per_s, "samples/s"), (pace.tokens_per_s, "tokens/s"))
+    known = [f"{units.number(rate)} {unit}" for rate, unit in named if rate is not None]
+    return known or [f"{units.number(pace.steps_per_s)} steps/s"]
+
+
+def host_figures(host: HostSample) -> list[tuple[str, str]]:
+    busy = units.DASH if host.cores_busy is None else f"{host.cores_busy:.{int(host.cores < 10)}f}"
+    memory = units.size_of(host.memory_used_bytes, host.memory_total_bytes)
+    return [
+        ("CPU", f"{busy}/{host.cores:g} cores" + " (limit)" * host.cpu_limited),
+        ("RAM", memory + " (limit)" * host.memory_limited),
+        ("disk", units.byte_rate(host.disk_bytes_per_s)),
+        ("net", units.byte_rate(host.net_bytes_per_s)),
+    ]
+
+
+def last_memory(process: Process) -> str | None:
+    parts = []
+    if (job := process.job.latest) and job.memory_bytes is not None:
+        parts.append(f"job {units.size(job.memory_bytes + (job.workers_memory_bytes or 0))}")
+    if host := process.host.latest:
+        parts.append(f"host {units.size_of(host.memory_used_bytes, host.memory_total_bytes)}")
+    for index, series in process.gpus.items():
+        if gpu := series.latest:
+            parts.append(
+                f"GPU {index} {units.size_of(gpu.memory_used_bytes, gpu.memory_total_bytes)}"
+            )
+    return f"Last memory readings: {', '.join(parts)}" if parts else None
+
+
+def caveats(run: Run) -> list[str]:
+    """What a reader must know before trusting the figures."""
+    notes = [f"{part} is off ({why})" for p in run.ranks for part, why in p.off.items()]
+    if len(run.ranks) < run.world_size:
+        notes.append(f"only {len(run.ranks)} of {run.world_size} ranks are seen here")
+    if run.damaged_frames:
+        notes.append(f"{units.count(run.damaged_frames, 'damaged part')} of the journal skipped")
+    elif any(process.missed_ticks for process in run.ranks):
+        notes.append("some history is missing; totals are still exact")
+    return [note[0].upper() + note[1:] for note in dict.fromkeys(notes)]
+
+
+def stack_lines(stack: Stack, most: int | None = None) -> list[str]:
+    """Innermost last, with the user's own frames marked."""
+    title = stack.owner
+    if stack.in_worker and stack.fetching_ns is None:
+        title += ": waiting for work"
+    elif stack.fetching_ns is not None:
+        title += f": loading for {units.duration(stack.fetching_ns / 1e9)}"
+    lines = [title]
+    shown = stack.places if most is None else stack.places[-most:]
+    if len(shown) < len(stack.places):
+        lines.append(f"    … {len(stack.places) - len(shown)} outer frames")
+    for place in shown:
+        file = place.file.rpartition("-packages/")[2]
+        lines.append(f"  {' ' if place.library else '›'} {file}:{place.line} in {place.function}")
+    return lines

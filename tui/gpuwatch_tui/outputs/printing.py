@@ -1,0 +1,62 @@
+"""Writes to stdout: only harmless text, and only what its encoding can carry."""
+
+import json
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any, Final
+
+from gpuwatch_tui.units import printable
+
+SCHEMA: Final = 1
+WIDTH: Final = 80
+
+# One character for one, so that columns stay aligned.
+ASCII: Final = str.maketrans(
+    "–×µ°…▲●✓■›·│┤┴─█▓▒░━╸▁▂▃▄▅▆▇←→↑↓",
+    "-xu .!*+#>.|++-#%=:=-__.-==#<>^v",
+)
+
+
+def can_draw_unicode() -> bool:
+    return (getattr(sys.__stdout__, "encoding", None) or "").lower().replace("-", "") == "utf8"
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    text = "".join(printable(line).rstrip() + "\n" for line in lines)
+    if not can_draw_unicode():
+        text = text.translate(ASCII).encode("ascii", "replace").decode()
+    sys.stdout.write(text)
+    sys.stdout.flush()
+
+
+def json_text(result: dict[str, Any]) -> str:
+    return json.dumps({"schema": SCHEMA, **result}, indent=2, allow_nan=False)
+
+
+def print_json(result: dict[str, Any]) -> None:
+    print(json_text(result), flush=True)
+
+
+def wrapped(text: str, first: str = "", rest: str | None = None, width: int = WIDTH) -> list[str]:
+    indent = " " * len(first) if rest is None else rest
+    return textwrap.wrap(
+        printable(text),
+        width,
+        initial_indent=first,
+        subsequent_indent=indent,
+        break_on_hyphens=False,
+    )
+
+
+def clipped(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
+    """`align` has a < or a > for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(f"{c:{side}{w}}" for c, side, w in zip(row, align, widths, strict=True)).rstrip()
+        for row in rows
+    ]

@@ -1,0 +1,117 @@
+"""A run explained in 80 columns."""
+
+import shlex
+from collections.abc import Iterator
+
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.verdict import Verdict
+from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.model.window import mean_time_s
+from gpuwatch_tui.outputs import objects, phrases
+from gpuwatch_tui.outputs.printing import WIDTH, clipped, table, wrapped
+from gpuwatch_tui.outputs.snapshot import gpu_table
+
+_BAR_WIDTH = 36
+_MOST_FRAMES = 8
+_MOST_TRACEBACK_LINES = 12
+
+
+def lines(run: Run, verdict: Verdict) -> Iterator[str]:
+    ranks = f"   {len(run.ranks)} ranks" if len(run.ranks) > 1 else ""
+    state = f"running for {units.duration(run.t_ns / 1e9)}"
+    if run.state != "running":
+        state = f"{run.state} after {units.duration(run.t_ns / 1e9)}"
+    yield f"{clipped(run.name, 30)}   {run.id}   {state}{ranks}"
+    for section in (
+        _ending(run),
+        _findings(run, verdict),
+        _speed(run),
+        _phases(verdict),
+        _hardware(verdict),
+        _environment(run),
+        (line for note in phrases.caveats(run) for line in wrapped(note, "Note: ")),
+    ):
+        if body := list(section):
+            yield ""
+            yield from body
+
+
+def _ending(run: Run) -> Iterator[str]:
+    process = run.culprit
+    if process.error is None:
+        return
+    whose = f"Rank {process.rank}: " if len(run.ranks) > 1 else ""
+    yield from wrapped(whose + process.error, "▲ ")[:6]
+    for line in (process.last_words or "").splitlines()[-_MOST_TRACEBACK_LINES:]:
+        yield from wrapped(line, "    ", "        ")[:3]
+    yield from wrapped(phrases.last_memory(process) or "", "  ")
+
+
+def _findings(run: Run, verdict: Verdict) -> Iterator[str]:
+    if not verdict.findings:
+        yield from wrapped(phrases.all_clear(verdict, run), "✓ " if verdict.judged else "")
+    for number, finding in enumerate(verdict.findings):
+        if number:
+            yield ""
+        yield from wrapped(phrases.summary(finding, run), "▲ ")
+        yield from wrapped(phrases.advice(finding), "  ")
+        for fact in finding.evidence:
+            yield from wrapped(fact, "  · ")
+        for stack in finding.stacks:
+            for line in phrases.stack_lines(stack, _MOST_FRAMES):
+                yield "  " + (line if len(line) <= WIDTH - 2 else f"{line[:4]}…{line[7 - WIDTH :]}")
+
+
+def _speed(run: Run) -> Iterator[str]:
+    counts = [units.count(run.steps(), "step"), units.count(run.samples(), "sample")]
+    if run.tokens() is not None:
+        counts.append(units.count(run.tokens(), "token"))
+    yield from wrapped(", ".join(counts), "Done   ")
+    if run.steps() and run.samples() is None:
+        yield "       To count samples, use gpuwatch.batches() or gpuwatch.step(samples=n)."
+    if (times := run.step_times()) is not None:
+        yield from wrapped(", ".join(phrases.rates(run.pace())), "Speed  ")
+        spread = (f"{name} {units.duration(value)}" for name, value in times._asdict().items())
+        yield from wrapped(", ".join(spread), "Step   ")
+
+
+def _phases(verdict: Verdict) -> Iterator[str]:
+    time_s = mean_time_s(verdict.windows)
+    startup_s = time_s.pop("startup")
+    after_s = sum(time_s.values())
+    sampled = any(window.last.data_sampled for window in verdict.windows)
+    rows = [("Phase", "time", "share", ""), ("startup", units.duration(startup_s), "", "")]
+    for phase, spent_s in sorted(time_s.items(), key=lambda item: -item[1]):
+        if spent_s:
+            mark = "~" if sampled and phase == "data" else ""
+            bar = "█" * round(_BAR_WIDTH * spent_s / after_s)
+            share = mark + units.percent(spent_s / after_s)
+            rows.append((clipped(phase, 20), mark + units.duration(spent_s), share, bar))
+    yield from table(rows, "<>><")
+
+
+def _hardware(verdict: Verdict) -> Iterator[str]:
+    if gpus := objects.recorded_gpus(verdict.windows):
+        yield from gpu_table(gpus)
+    if (host := objects.recorded_host(verdict.windows)) is not None:
+        yield from wrapped(", ".join(map(" ".join, phrases.host_figures(host))), "Host   ")
+    job = objects.job_figures(verdict.windows[0])
+    text = (
+        f"CPU {units.number(job['cores_busy'])} cores, RAM {units.size(job['memory_peak_bytes'])}"
+    )
+    if job["gpu_allocated_peak_bytes"] is not None:
+        text += f", GPU tensors {units.size(job['gpu_allocated_peak_bytes'])}"
+    yield from wrapped(text, "Job    " if len(verdict.windows) == 1 else "Rank 0 ")
+    yield "       Loads are means; memory and temperature are peaks."
+
+
+def _environment(run: Run) -> Iterator[str]:
+    environment = run.lead.environment
+    if environment is None:
+        return
+    yield from wrapped(clipped(shlex.join(environment.command), 400), "Ran    ")
+    versions = [f"{name} {version}" for name, version in environment.versions.items()]
+    if environment.git_commit:
+        versions.insert(0, f"commit {environment.git_commit[:10]}")
+    yield from wrapped(", ".join(versions), "With   ")
+    yield from wrapped(" ".join(map("=".join, environment.variables.items())), " " * 7)

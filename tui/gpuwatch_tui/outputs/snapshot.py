@@ -1,0 +1,108 @@
+"""The machine and its running jobs at one moment, as `--once` and `--plain` print them."""
+
+from collections.abc import Iterator
+
+from gpuwatch.records.structs import GpuSample
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.verdict import Verdict
+from gpuwatch_tui.model.machine import Machine, faults
+from gpuwatch_tui.model.run import Pace, Run
+from gpuwatch_tui.outputs import objects, phrases
+from gpuwatch_tui.outputs.printing import WIDTH, clipped, table, wrapped
+
+
+def _pace(run: Run) -> Pace:
+    return run.pace(run.t_ns if run.state == "running" else None)
+
+
+def as_object(machine: Machine, runs: list[tuple[Run, Verdict]]) -> objects.Object:
+    return {
+        "gpus": [objects.gpu([sample]) for sample in machine.latest_gpus()],
+        "gpu_error": machine.gpu_error,
+        "host": objects.host(machine.name, machine.host.latest),
+        "runs": [
+            objects.run_heading(run)
+            | {
+                "steps": run.steps(),
+                "samples_per_s": _pace(run).samples_per_s,
+                "findings": [objects.finding(finding) for finding in verdict.findings],
+            }
+            for run, verdict in runs
+        ],
+    }
+
+
+def gpu_table(gpus: list[list[GpuSample]]) -> list[str]:
+    rows = [("GPU", "name", "busy", "memory", "power", "temp", "")]
+    for samples in gpus:
+        figures, last = objects.gpu(samples), samples[-1]
+        rows.append(
+            (
+                str(last.index),
+                clipped(last.name or units.DASH, 22),
+                units.with_unit(figures["utilization_pct"], "%"),
+                units.size_of(figures["memory_used_bytes"], figures["memory_total_bytes"]),
+                units.with_unit(figures["power_w"], " W"),
+                units.with_unit(figures["temperature_c"], "°C"),
+                clipped(", ".join(faults(last) + ["shared memory"] * last.memory_shared), 16),
+            )
+        )
+    return table(rows, "><>>>><")
+
+
+def lines(machine: Machine, runs: list[tuple[Run, Verdict]]) -> Iterator[str]:
+    gpus = machine.latest_gpus()
+    yield from gpu_table([[gpu] for gpu in gpus]) if gpus else [machine.gpu_error or ""]
+    rows = [
+        (
+            str(gpu.index),
+            str(process.pid),
+            clipped(owner.user or units.DASH, 12),
+            units.size(process.memory_bytes),
+            owner.command,
+        )
+        for gpu in gpus
+        for process in gpu.processes
+        if (owner := machine.owners.get(process.pid))
+    ]
+    if rows:
+        yield ""
+        header = ("GPU", "pid", "user", "memory", "command")
+        yield from (clipped(line, WIDTH) for line in table([header, *rows], ">><><"))
+    if (host := machine.host.latest) is not None:
+        yield ""
+        yield "   ".join(map(" ".join, phrases.host_figures(host)))
+    for run, verdict in runs:
+        yield ""
+        yield from wrapped("   ".join(_figures(run)))
+        yield from wrapped(run.culprit.error or "", "▲ ")[:3]
+        for finding in verdict.findings:
+            yield from wrapped(phrases.summary(finding, run), "▲ ")
+            yield from wrapped(phrases.advice(finding), "  ")
+        if not verdict.findings:
+            yield from wrapped(phrases.all_clear(verdict, run))
+    if not runs:
+        yield ""
+        yield f"No job is running. To watch one, add: {phrases.ADD_THE_LINE}"
+
+
+def _figures(run: Run) -> list[str]:
+    state = f"{run.state} {units.elapsed(run.t_ns / 1e9)}"
+    return [clipped(run.name, 30), state, f"step {run.steps():,}", *phrases.rates(_pace(run))]
+
+
+def one_line(machine: Machine, run: Run | None, verdict: Verdict | None) -> str:
+    parts = _figures(run) if run is not None else []
+    if gpus := machine.latest_gpus():
+        loads = (",".join(faults(g)) or units.with_unit(g.utilization_pct, "%") for g in gpus)
+        parts.append("GPU " + " ".join(loads))
+    if run is None or verdict is None:
+        host = phrases.host_figures(machine.host.latest) if machine.host.latest else []
+        return "   ".join([*parts, *map(" ".join, host), "no job"])
+    if run.culprit.error:
+        parts.append(f"▲ {run.culprit.error}")
+    elif verdict.findings:
+        parts.append(f"▲ {phrases.summary(verdict.findings[0], run)}")
+    else:
+        parts.append(phrases.activity(run.lead, run.t_ns) or phrases.all_clear(verdict, run))
+    return "   ".join(parts)

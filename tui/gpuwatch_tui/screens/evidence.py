@@ -1,0 +1,78 @@
+"""Every finding in full: its evidence, its stacks, and the source around the line to blame."""
+
+import functools
+import os
+import tokenize
+from itertools import islice
+
+from gpuwatch.records.structs import Place
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.finding import Finding
+from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.outputs import phrases
+from gpuwatch_tui.widgets.scene import Scene
+from gpuwatch_tui.widgets.text import FAINT, STRONG, TROUBLE, WARNING, Line, paragraph
+
+_LINES_AROUND = 4
+_LARGEST_SOURCE_BYTES = 4 << 20
+
+
+def draw(scene: Scene, width: int) -> list[Line]:
+    run, verdict = scene.run, scene.verdict
+    if run is None or verdict is None:
+        return [[], [("Findings come from a job, and there is none.", "")]]
+    judged = units.duration(verdict.windows[0].seconds)
+    lines: list[Line] = [
+        [(f"Judged on {'all' if scene.is_whole_run else 'the last'} {judged} of training", FAINT)]
+    ]
+    if run.culprit.error and not scene.paused:
+        lines += [[], *paragraph(run.culprit.error, width, TROUBLE, "▲ ")]
+        lines += paragraph(phrases.last_memory(run.culprit) or "", width, first="  ")
+        lines += [[(f"  {line}", "")] for line in (run.culprit.last_words or "").splitlines()]
+    for finding in verdict.findings:
+        lines += [[], *_finding(finding, run, width)]
+    if not verdict.findings:
+        lines += [[], *paragraph(phrases.all_clear(verdict, run), width)]
+    for note in phrases.caveats(run):
+        lines += [[], *paragraph(note, width, first="● ")]
+    return lines
+
+
+def _finding(finding: Finding, run: Run, width: int) -> list[Line]:
+    lines = paragraph(
+        phrases.summary(finding, run), width, TROUBLE if finding.urgent else WARNING, "▲ "
+    )
+    lines += paragraph(phrases.advice(finding), width, first="  ")
+    for fact in finding.evidence:
+        lines += paragraph(fact, width, first="  · ")
+    if finding.place is not None:
+        lines += [[], *_source(finding.place, run.started_unix_s)]
+    for stack in finding.stacks:
+        title, *frames = phrases.stack_lines(stack)
+        lines += [[], [(f"  {title}", STRONG)]]
+        lines += [[(f"  {frame}", "" if "›" in frame[:4] else FAINT)] for frame in frames]
+    return lines
+
+
+@functools.lru_cache(maxsize=64)
+def _source(place: Place, started_unix_s: float) -> list[Line]:
+    lines: list[Line] = [[(f"  {place.file}", FAINT)]]
+    first = max(1, place.line - _LINES_AROUND)
+    try:
+        status = os.stat(place.file)
+        if not os.path.isfile(place.file) or status.st_size > _LARGEST_SOURCE_BYTES:
+            raise OSError
+        with tokenize.open(place.file) as file:
+            source = list(islice(file, first - 1, place.line + _LINES_AROUND))
+    except (OSError, SyntaxError, ValueError):
+        return [*lines, [("  The file cannot be read from here.", FAINT)]]
+    if status.st_mtime > started_unix_s:
+        lines.append(
+            [("  It has changed since the job started, so its lines may have moved.", WARNING)]
+        )
+    for number, text in enumerate(source, first):
+        mark, style = ("›", STRONG) if number == place.line else (" ", "")
+        lines.append(
+            [(f"  {mark}{number:>5} │ ", style or FAINT), (text.rstrip().expandtabs(4), style)]
+        )
+    return lines

@@ -1,0 +1,177 @@
+"""Everything about one GPU, its history, and the processes on all of them."""
+
+from collections import defaultdict
+
+from gpuwatch.hardware import nvml
+from gpuwatch.records.structs import GpuSample
+from gpuwatch_tui import units
+from gpuwatch_tui.model.machine import faults, throttle_reasons
+from gpuwatch_tui.widgets import hardware
+from gpuwatch_tui.widgets.scene import GpuTrack, Scene
+from gpuwatch_tui.widgets.text import (
+    FAINT,
+    GPU_COLOUR,
+    MEMORY_COLOUR,
+    STRONG,
+    TROUBLE,
+    WARNING,
+    Line,
+    cut_to,
+    flowed,
+    labelled,
+    panel_width,
+    paragraph,
+    side_by_side,
+)
+
+_SHORTEST_CHART = 4
+
+
+def draw(scene: Scene, width: int, height: int, selected: int) -> list[Line]:
+    if not scene.gpus:
+        return [[], [(scene.no_gpu_reason, "")], [], hardware.host_line(scene, width)]
+    track = scene.gpus[selected % len(scene.gpus)]
+    top = [*_selector(scene, track, width), [], *_details(scene, track, width)]
+    processes = hardware.process_table(scene, first_gpu=track.sample.index)
+    spare = height - len(top)
+    room = max(2, min(spare // 2, spare - _SHORTEST_CHART - 2))
+    bottom = [
+        [],
+        *cut_to(processes or [[("No process is listed on a GPU", FAINT)]], room, "processes"),
+    ]
+    return [*top, *_history(scene, track, width, spare - len(bottom)), *bottom]
+
+
+def _selector(scene: Scene, chosen: GpuTrack, width: int) -> list[Line]:
+    tabs: list[Line] = [[("↑↓ GPU", FAINT)]]
+    for track in scene.gpus:
+        sample = track.sample
+        load = "▲" if faults(sample) else units.with_unit(sample.utilization_pct, "%")
+        style = TROUBLE if faults(sample) else ""
+        if track is chosen:
+            tabs.append([(f"[{sample.index} {load:>4}]", f"reverse {style}")])
+        else:
+            tabs.append([(f" {sample.index} ", STRONG), (f"{load:>4} ", style)])
+    return flowed(tabs, width, gap=1)
+
+
+def _details(scene: Scene, track: GpuTrack, width: int) -> list[Line]:
+    sample = track.sample
+    title: list[Line] = [[(sample.name or "Unnamed GPU", STRONG)], [(sample.uuid or "", FAINT)]]
+    if trouble := faults(sample):
+        title.insert(1, [(f"▲ {', '.join(trouble)}", TROUBLE)])
+    lines = flowed(title, width)
+    if sample.state != "ok":
+        return lines
+    for group in (_load(sample), _power(sample), _links(sample), _allocator(scene, track)):
+        lines += flowed(group, width)
+    for part in sample.slices:
+        figures = [
+            [(f"slice {(part.name or '').rpartition('MIG ')[2]}", STRONG)],
+            labelled("memory", units.size_of(part.memory_used_bytes, part.memory_total_bytes)),
+            labelled("SM", units.with_unit(part.sm_active_pct, "%")),
+            labelled("pids", " ".join(str(p.pid) for p in part.processes) or "none"),
+        ]
+        lines += flowed(figures, width)
+    readings: defaultdict[str, list[str]] = defaultdict(list)
+    for reading, code in sample.missing.items():
+        readings[nvml.reason(code)].append(reading)
+    for reason, names in readings.items():
+        lines += paragraph(f"{', '.join(names)}: {reason}", width, FAINT, f"{units.DASH} ")
+    return lines
+
+
+def _load(sample: GpuSample) -> list[Line]:
+    memory = units.size_of(sample.memory_used_bytes, sample.memory_total_bytes)
+    return [
+        labelled("utilisation", units.with_unit(sample.utilization_pct, "%")),
+        labelled("SM", units.with_unit(sample.sm_active_pct, "%")),
+        labelled("tensor", units.with_unit(sample.tensor_active_pct, "%")),
+        labelled("DRAM", units.with_unit(sample.dram_active_pct, "%")),
+        labelled("shared memory" if sample.memory_shared else "memory", memory),
+    ]
+
+
+def _power(sample: GpuSample) -> list[Line]:
+    def of(value: float | None, limit: float | None, unit: str) -> str:
+        if value is None or limit is None:
+            return units.with_unit(value, unit)
+        return f"{value:,.0f}/{limit:,.0f}{unit}"
+
+    reasons = throttle_reasons(sample)
+    style = TROUBLE if throttle_reasons(sample, faults_only=True) else WARNING if reasons else ""
+    throttled = units.DASH if sample.clock_reasons is None else ", ".join(reasons) or "no"
+    watt_hours = None if sample.energy_j is None else sample.energy_j / 3600
+    energy = units.DASH if watt_hours is None else f"{watt_hours:,.1f} Wh"
+    return [
+        labelled("power", of(sample.power_w, sample.power_limit_w, " W")),
+        labelled("temp", units.with_unit(sample.temperature_c, "°C")),
+        labelled("clock", of(sample.sm_clock_mhz, sample.sm_clock_max_mhz, " MHz")),
+        labelled("throttled", throttled, style),
+        labelled("energy", "~" * sample.energy_estimated + energy),
+        labelled("ECC errors", units.count(sample.ecc_errors)),
+        labelled(
+            "Xid",
+            units.DASH if "Xid" in sample.missing else " ".join(map(str, sample.xids)) or "none",
+        ),
+    ]
+
+
+def _links(sample: GpuSample) -> list[Line]:
+    def traffic(rates: tuple[float, float] | None) -> str:
+        if rates is None:
+            return units.DASH
+        return f"{units.byte_rate(rates[0])} out, {units.byte_rate(rates[1])} in"
+
+    link = "gen {} ×{}".format(*sample.pcie_link) if sample.pcie_link else units.DASH
+    if sample.pcie_link and sample.pcie_link_max not in (None, sample.pcie_link):
+        link += " of gen {} ×{}".format(*sample.pcie_link_max or ())
+    return [
+        labelled("PCIe", f"{link}, {traffic(sample.pcie_bytes_per_s)}"),
+        labelled("NVLink", traffic(sample.nvlink_bytes_per_s)),
+    ]
+
+
+def _allocator(scene: Scene, track: GpuTrack) -> list[Line]:
+    sample = track.user.process.allocator.at(scene.end_ns) if track.user else None
+    if sample is None:
+        return []
+    return [
+        labelled("torch: allocated", units.size(sample.allocated_bytes)),
+        labelled("reserved", units.size(sample.reserved_bytes)),
+        labelled("peak", units.size(sample.peak_bytes)),
+    ]
+
+
+def _history(scene: Scene, track: GpuTrack, width: int, height: int) -> list[Line]:
+    sample = track.sample
+    plots: list[hardware.Plot] = [
+        hardware.UTILISATION,
+        hardware.Plot(
+            "memory",
+            lambda s: s.memory_used_bytes,
+            sample.memory_total_bytes,
+            units.size,
+            MEMORY_COLOUR,
+        ),
+        hardware.Plot(
+            "power", lambda s: s.power_w, sample.power_limit_w, "{:.0f} W".format, "yellow"
+        ),
+        hardware.Plot("temperature", lambda s: s.temperature_c, 100, "{:.0f}°C".format, "cyan"),
+        hardware.Plot("SM activity", lambda s: s.sm_active_pct, 100, "{:.0f}%".format, GPU_COLOUR),
+        hardware.Plot(
+            "clock, MHz", lambda s: s.sm_clock_mhz, sample.sm_clock_max_mhz, units.number, "blue"
+        ),
+    ]
+    across = 3 if width >= 150 else 2 if width >= 60 else 1
+    rows = min(
+        len(plots) // across, height // (_SHORTEST_CHART + 2) or height // (_SHORTEST_CHART + 1)
+    )
+    lines: list[Line] = []
+    for row in range(max(0, rows)):
+        size = (panel_width(across, width), (height + row) // rows - 1)
+        charts = [
+            hardware.gpu_chart(scene, [track], p, *size) for p in plots[row * across :][:across]
+        ]
+        lines += [[], *side_by_side(charts, width)]
+    return lines

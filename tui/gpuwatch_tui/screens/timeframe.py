@@ -1,0 +1,68 @@
+"""Which moment the screen shows, and how much time its charts cover."""
+
+from dataclasses import dataclass
+from typing import Final
+
+_SECOND: Final = 1_000_000_000
+_MINUTE: Final = 60 * _SECOND
+_HOUR: Final = 60 * _MINUTE
+_SPANS: Final = (
+    *(n * _SECOND for n in (1, 2, 5, 10, 30)),
+    *(n * _MINUTE for n in (1, 2, 5, 10, 30)),
+    *(n * _HOUR for n in (1, 3, 6, 12, 24, 72, 168, 720, 2160)),
+)
+_LIVE_SPANS: Final = (10 * _SECOND, 30 * _SECOND, _MINUTE, 2 * _MINUTE)
+
+
+@dataclass
+class Timeframe:
+    first_ns: int = 0
+    last_ns: int = 0
+    is_live: bool = True
+    cursor_ns: int | None = None  # None follows the present
+    chosen_span_ns: int | None = None
+
+    @property
+    def end_ns(self) -> int:
+        return self.last_ns if self.cursor_ns is None else self.cursor_ns
+
+    @property
+    def _length_ns(self) -> int:
+        return max(_SECOND // 10, self.last_ns - self.first_ns)
+
+    @property
+    def span_ns(self) -> int:
+        if self.chosen_span_ns is not None:
+            return self.chosen_span_ns
+        if not self.is_live:
+            return self._length_ns
+        return next((span for span in _LIVE_SPANS if span >= self._length_ns), _LIVE_SPANS[-1])
+
+    def toggle_pause(self) -> None:
+        self.cursor_ns = self.last_ns if self.cursor_ns is None else None
+
+    def scroll(self, direction: int) -> None:
+        if self.span_ns >= self._length_ns and direction < 0:
+            self.zoom(-1)  # with everything in view there would be nothing to scroll to
+        self.chosen_span_ns = self.span_ns
+        end_ns = max(self._earliest_end_ns(), self.end_ns + direction * self.span_ns // 4)
+        self.cursor_ns = end_ns if end_ns < self.last_ns else None
+
+    def go_to_start(self) -> None:
+        self.scroll(-1)
+        self.cursor_ns = self._earliest_end_ns()
+
+    def _earliest_end_ns(self) -> int:
+        return min(self.last_ns, self.first_ns + self.span_ns)
+
+    def zoom(self, direction: int) -> None:
+        if direction < 0:
+            limit_ns = min(self.span_ns, self._length_ns)
+            self.chosen_span_ns = max((s for s in _SPANS if s < limit_ns), default=_SPANS[0])
+        elif self.span_ns < self._length_ns:
+            self.chosen_span_ns = min((s for s in _SPANS if s > self.span_ns), default=self.span_ns)
+
+    def show_all(self) -> None:
+        self.cursor_ns = None
+        fitting = (span for span in _SPANS if span >= self._length_ns)
+        self.chosen_span_ns = next(fitting, self._length_ns) if self.is_live else None

@@ -1,0 +1,1 @@
+"""Where state comes from: journals, sockets and the hardware of this machine."""

@@ -1,0 +1,78 @@
+"""Samples the machine that the viewer runs on."""
+
+import socket
+import threading
+import time
+
+import psutil
+
+from gpuwatch import settings
+from gpuwatch.hardware import processes
+from gpuwatch.hardware.gpu_monitor import GpuMonitor
+from gpuwatch.hardware.host import HostReader
+from gpuwatch.records import redaction
+from gpuwatch_tui.model.machine import Machine, Owner
+
+_RATES_NEED_S = 0.3
+_OWNER_PERIOD_S = 10.0
+_MOST_ARGUMENTS = 64
+
+
+class LocalSampler:
+    def __init__(self, lock: "threading.Lock | None" = None) -> None:
+        self.machine = Machine(socket.gethostname(), processes.boot_id())
+        self._lock = lock or threading.Lock()
+        self._gpus = GpuMonitor(time.monotonic_ns, counters=settings.is_on("GPUWATCH_GPM"))
+        self._host = HostReader()
+        self._owners_read = 0.0
+
+    @property
+    def settled(self) -> bool:
+        return self._gpus.settled()
+
+    def sample_host(self) -> None:
+        sample = self._host.read(time.monotonic_ns())
+        with self._lock:
+            self.machine.host.add(sample)
+
+    def sample_gpus(self) -> None:
+        samples, machine = self._gpus.samples(), self.machine
+        with self._lock:
+            machine.gpu_error = self._gpus.error
+            for sample in samples:
+                if machine.gpus[sample.index].latest is not sample:
+                    machine.gpus[sample.index].add(sample)
+        known = machine.owners
+        if time.monotonic() - self._owners_read > _OWNER_PERIOD_S:
+            known, self._owners_read = {}, time.monotonic()
+        pids = {process.pid for sample in samples for process in sample.processes}
+        machine.owners = {pid: known.get(pid) or _owner(pid) for pid in pids}
+
+    def snapshot(self) -> Machine:
+        """Waits for each GPU to answer or be given up on, and long enough to have rates."""
+        self.sample_host()
+        while not self.settled:
+            time.sleep(0.02)
+        time.sleep(_RATES_NEED_S)
+        self.sample_host()
+        self.sample_gpus()
+        return self.machine
+
+    def close(self) -> None:
+        self._gpus.stop()
+
+
+def _owner(pid: int) -> Owner:
+    elsewhere = Owner(None, "not visible here: it has ended, or is outside this container")
+    if not processes.is_local_gpu_pid(pid):
+        return elsewhere
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return Owner(process.username(), "ended, and not yet reaped")
+        command = redaction.redact_command(process.cmdline()[:_MOST_ARGUMENTS])
+        return Owner(process.username(), " ".join(command) or process.name())
+    except psutil.AccessDenied:
+        return Owner(None, "no permission to look at it")
+    except (psutil.Error, OSError, ValueError, OverflowError):
+        return elsewhere

@@ -1,0 +1,129 @@
+"""Follows the machine and the chosen run on background threads, whatever the screen is doing."""
+
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from gpuwatch_tui.diagnosis.verdict import Verdict, judge_now
+from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.sources.catalog import Catalog, Entry
+from gpuwatch_tui.sources.follower import Follower
+from gpuwatch_tui.sources.local import LocalSampler
+
+PERIOD_S = 1.0
+_MOST_ENDED_RUNS = 5
+
+
+class Watcher:
+    """Read its state with `lock` held. `on_change` is called on a background thread."""
+
+    def __init__(
+        self, catalog: Catalog, folder: Path | None = None, only_pid: int | None = None
+    ) -> None:
+        self.lock = threading.Lock()
+        self.on_change: Callable[[], object] = lambda: None
+        self.entries: list[Entry] = []
+        self.run: Run | None = None
+        self.verdict: Verdict | None = None
+        self.error: Exception | None = None
+        self.is_pinned = folder is not None  # the user chose it, so a new job does not replace it
+        self.folder = folder
+        self.only_pid = only_pid
+        self.has_looked = False
+        self._catalog = catalog
+        self._local = LocalSampler(self.lock)
+        self.machine = self._local.machine
+        self._follower: Follower | None = None
+        self._wake = threading.Event()
+        self._stopped = threading.Event()
+
+    def start(self) -> None:
+        # Two threads, so that a run folder on a dead mount does not stop the GPU readings.
+        for work in (self._follow_machine, self._follow_runs):
+            threading.Thread(target=self._guard, args=(work,), daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._wake.set()
+        self._local.close()
+
+    def choices(self) -> list[Path | None]:
+        """The running jobs, the latest that have ended, and None for the machine alone."""
+        running = [entry.folder for entry in self.entries if entry.state == "running"]
+        ended = [entry.folder for entry in self.entries if entry.state != "running"]
+        folders = [*running, *ended[:_MOST_ENDED_RUNS]]
+        if self.folder is not None and self.folder not in folders:
+            folders.append(self.folder)
+        return [*folders, None]
+
+    def switch(self, by: int) -> None:
+        choices = self.choices()
+        self.folder = choices[(choices.index(self.folder) + by) % len(choices)]
+        self.is_pinned, self.only_pid = True, None
+        self._wake.set()
+
+    def _guard(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:  # noqa: BLE001 - raised again on the main thread
+            self.error = error
+            self.on_change()
+
+    def _follow_machine(self) -> None:
+        self._local.sample_host()
+        while not self._local.settled and not self._stopped.wait(0.05):
+            self._local.sample_gpus()
+        self._local.sample_gpus()
+        self.on_change()
+        period_s = 0.3
+        while not self._stopped.wait(period_s):
+            self._local.sample_host()
+            self._local.sample_gpus()
+            period_s = PERIOD_S
+
+    def _follow_runs(self) -> None:
+        while not self._stopped.is_set():
+            began = time.monotonic()
+            self._wake.clear()
+            self.entries = self._catalog.entries()
+            if not self.is_pinned:
+                self.folder = self._most_relevant()
+            self._poll()
+            self.has_looked = True
+            self.on_change()
+            self._wake.wait(max(0.1, PERIOD_S - (time.monotonic() - began)))
+        if self._follower is not None:
+            self._follower.close()
+
+    def _most_relevant(self) -> Path | None:
+        entries = [e for e in self.entries if self.only_pid is None or self.only_pid in e.pids]
+        running = [entry.folder for entry in entries if entry.state == "running"]
+        if self.folder in running:
+            return self.folder
+        if running:
+            # Show how the job on screen ended, until a job starts after it.
+            shown = next((entry for entry in entries if entry.folder == self.folder), None)
+            newest = next(entry for entry in entries if entry.state == "running")
+            ended_unix_s = shown.started_unix_s + shown.wall_s if shown else 0
+            return running[0] if newest.started_unix_s >= ended_unix_s else self.folder
+        return entries[0].folder if entries else None
+
+    def _poll(self) -> None:
+        folder, follower = self.folder, self._follower
+        if follower is not None and follower.folder != folder:
+            follower.close()
+            follower = None
+        earlier = self.verdict if follower is not None else None
+        if follower is None and folder is not None:
+            follower = Follower(folder, self.lock)
+        self._follower = follower
+        had_ended = earlier is not None and self.run is not None and self.run.state != "running"
+        if follower is not None:
+            follower.poll()
+        with self.lock:
+            run = self.run = follower.run if follower is not None and follower.run.ranks else None
+            if run is None:
+                self.verdict = None
+            elif run.state == "running" or not had_ended:
+                self.verdict = judge_now(run, earlier)

@@ -1,0 +1,110 @@
+"""Figures as people read them. Unknown is a dash, never 0."""
+
+import math
+import os
+import unicodedata
+
+from gpuwatch.records.structs import Place
+
+DASH = "–"
+_BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, or all the digits before the point."""
+    if value is None:
+        return DASH
+    if not math.isfinite(value) or abs(value) >= 1e12 or 0 < abs(value) < 1e-3:
+        return f"{value:.3g}"
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
+
+
+def compact(value: float) -> str:
+    """For the label of an axis."""
+    for suffix, unit in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if 1e12 > abs(value) >= unit:
+            return f"{value / unit:.3g}{suffix}"
+    return f"{value:.3g}"
+
+
+def count(value: int | None, noun: str = "") -> str:
+    text = DASH if value is None else f"{value:,}"
+    return f"{text} {noun}{'' if value == 1 else 's'}" if noun else text
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return DASH
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def with_unit(value: float | None, unit: str) -> str:
+    return DASH if value is None else f"{value:,.0f}{unit}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return DASH
+    if seconds >= 99.95:
+        return elapsed(seconds)
+    if seconds >= 0.9995 or seconds == 0:
+        return f"{seconds:.3g} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.0f} µs"
+
+
+def elapsed(seconds: float) -> str:
+    minutes, second = divmod(int(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if days:
+        return f"{days}d{hour:02}h"
+    if hours:
+        return f"{hour}h{minute:02}m"
+    return f"{minute}m{second:02}s" if minutes else f"{second}s"
+
+
+def _scale(size_bytes: float) -> int:
+    return min(len(_BINARY_UNITS) - 1, int(math.log(max(1.0, size_bytes), 1024) + 1e-9))
+
+
+def _short(value: float) -> str:
+    return f"{value:.0f}" if value >= 9.95 or value == 0 else f"{value:.1f}"
+
+
+def size(size_bytes: float | None) -> str:
+    if size_bytes is None:
+        return DASH
+    scale = _scale(size_bytes)
+    return f"{_short(size_bytes / 1024**scale)} {_BINARY_UNITS[scale]}"
+
+
+def size_of(used_bytes: float | None, total_bytes: float | None) -> str:
+    if used_bytes is None or not total_bytes:
+        return size(used_bytes)
+    scale = _scale(total_bytes)
+    return f"{_short(used_bytes / 1024**scale)}/{size(total_bytes)}"
+
+
+def byte_rate(per_s: float | None) -> str:
+    if per_s is None:
+        return DASH
+    scale = min(3, int(math.log(max(1.0, per_s), 1000) + 1e-9))
+    return f"{_short(per_s / 1000**scale)} {('B', 'kB', 'MB', 'GB')[scale]}/s"
+
+
+def speedup(ratio: float) -> str:
+    return f"{ratio:.2f}×" if ratio < 2 else f"{ratio:.1f}×" if ratio < 10 else f"{ratio:.0f}×"
+
+
+def line_of(place: Place) -> str:
+    return f"{os.path.basename(place.file)}:{place.line}"
+
+
+def printable(text: str) -> str:
+    """Text from a job or another user's process, with nothing that a terminal would act on."""
+    if text.isprintable():
+        return text
+    return "".join(
+        c if c.isprintable() else " " if unicodedata.category(c)[0] == "Z" or c in "\t\n" else "?"
+        for c in text
+    )

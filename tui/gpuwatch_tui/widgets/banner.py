@@ -1,0 +1,104 @@
+"""The top of every screen: which job this is, what is wrong with it, and what to do."""
+
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.finding import Finding
+from gpuwatch_tui.diagnosis.rules import gpu_fault
+from gpuwatch_tui.diagnosis.verdict import Verdict
+from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.outputs import phrases
+from gpuwatch_tui.outputs.printing import clipped
+from gpuwatch_tui.widgets.scene import Scene
+from gpuwatch_tui.widgets.text import (
+    FAINT,
+    GOOD,
+    STRONG,
+    TROUBLE,
+    WARNING,
+    Line,
+    justified,
+    paragraph,
+    spaced,
+    width_of,
+)
+
+_STALE_S = 2.5
+
+
+def header(scene: Scene, width: int) -> Line:
+    right: Line = [(" PAUSED ", "reverse")] if scene.paused else []
+    if scene.position[1] > 1:
+        right.append((f"  {scene.position[0]}/{scene.position[1]}", FAINT))
+    run = scene.run
+    if run is None:
+        names = dict.fromkeys(track.sample.name for track in scene.gpus if track.sample.name)
+        parts = [[(scene.machine.name, STRONG)], *([(name, FAINT)] for name in names)]
+    else:
+        parts = [[(clipped(run.name, width // 3), STRONG)], *_run_status(scene, run)]
+    return justified(spaced(parts, width - width_of(right)), right, width)
+
+
+def _run_status(scene: Scene, run: Run) -> list[Line]:
+    stuck = scene.verdict is not None and any(f.kind == "hang" for f in scene.verdict.findings)
+    state = "stuck" if stuck and run.state == "running" else run.state
+    style = {"running": GOOD, "finished": ""}.get(state, TROUBLE)
+    when = units.elapsed(run.t_ns / 1e9)
+    if scene.paused:
+        when = f"{units.elapsed(scene.end_ns / 1e9)} of {when}"
+    parts: list[Line] = [
+        [(state, style), (f" {when}", "")],
+        [("step ", FAINT), (f"{run.steps(scene.end_ns if scene.paused else None):,}", "")],
+    ]
+    if run.state == "running" and not scene.paused and run.lead.pulse.silent_s > _STALE_S:
+        parts.append([(f"last heard {units.elapsed(run.lead.pulse.silent_s)} ago", WARNING)])
+    if not scene.is_whole_run and (doing := phrases.activity(run.lead, scene.end_ns)):
+        parts.append([(doing, "italic")])
+    if run.world_size > 1:
+        parts.append([(f"{run.world_size} ranks", "")])
+    return [*parts, [(run.id, FAINT)]]
+
+
+def headline(scene: Scene, width: int, height: int) -> list[Line]:
+    """At least two lines, and at most `height`."""
+    if scene.run is None or scene.verdict is None:
+        lines = _no_job(scene)
+    else:
+        lines = _diagnosis(scene, scene.run, scene.verdict, width, height)
+    return [*lines, [], []][: max(2, min(height, len(lines)))]
+
+
+def _no_job(scene: Scene) -> list[Line]:
+    lines: list[Line] = [
+        [("No job. To see a script's training here, add: ", ""), (phrases.ADD_THE_LINE, STRONG)],
+        [("Or run it with gpuwatch run -- python train.py, or try gpuwatch demo.", FAINT)],
+    ]
+    for track in scene.gpus:
+        if (fault := gpu_fault.describe(track.sample)) is not None:
+            return [
+                [(f"▲ GPU {track.sample.index} {fault[0]}. ", TROUBLE), (fault[1], "")],
+                lines[0],
+            ]
+    return lines
+
+
+def _diagnosis(scene: Scene, run: Run, verdict: Verdict, width: int, height: int) -> list[Line]:
+    others = list(verdict.findings)
+    if run.culprit.error and not scene.paused:
+        lines = paragraph(run.culprit.error, width, TROUBLE, "▲ ")[:2]
+        lines += paragraph(phrases.last_memory(run.culprit) or "", width, "", "  ")[:1]
+    elif others:
+        first = others.pop(0)
+        lines = paragraph(phrases.summary(first, run), width, _style(first), "▲ ")
+        lines += paragraph(phrases.advice(first), width, "", "  ")
+    else:
+        mark, style = ("✓ ", GOOD) if verdict.judged else ("● ", "")
+        lines = paragraph(phrases.all_clear(verdict, run), width, style, mark)
+    rest: list[Line] = [[(f"● {note}", FAINT)] for note in phrases.caveats(run)]
+    rest = [[("▲ ", _style(f)), (phrases.summary(f, run), "")] for f in others] + rest
+    room = height - len(lines)
+    if len(rest) > room > 0:
+        rest[room - 1] = justified(rest[room - 1], [(f"  +{len(rest) - room}", FAINT)], width)
+    return lines + rest
+
+
+def _style(finding: Finding) -> str:
+    return TROUBLE if finding.urgent else WARNING

@@ -1,0 +1,198 @@
+"""The GPU table, the host's line, their history, and the GPUs' processes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpuwatch.records.structs import GpuSample
+from gpuwatch_tui import units
+from gpuwatch_tui.model.machine import Owner, faults, throttle_reasons
+from gpuwatch_tui.model.series import mean
+from gpuwatch_tui.outputs import phrases
+from gpuwatch_tui.widgets import charts
+from gpuwatch_tui.widgets.scene import GpuTrack, Scene
+from gpuwatch_tui.widgets.text import (
+    FAINT,
+    GPU_COLOUR,
+    MEMORY_COLOUR,
+    STRONG,
+    TROUBLE,
+    WARNING,
+    Line,
+    fitted,
+    labelled,
+    spaced,
+)
+
+_STALE_S = 2.5
+_STATES = {
+    "lost": "lost: the driver can no longer reach it",
+    "denied": "denied: no permission to read it",
+    "unresponsive": "unresponsive: the driver is not answering",
+}
+
+
+def gpu_table(scene: Scene, width: int) -> list[Line]:
+    if not scene.gpus:
+        return [[(scene.no_gpu_reason, FAINT)]]
+    has_job = any(track.user for track in scene.gpus)
+    is_wide = width >= 110
+    flexible = width - 38 - 13 * has_job - 37 * is_wide
+    spark_width = max(0, flexible * 3 // 5)
+    bar_width = max(0, min(24, flexible - spark_width))
+    spark_width = max(0, flexible - bar_width)
+    is_now = scene.run is not None and scene.run.state != "running" and scene.machine_ns is not None
+    heading = f"GPU  {'name':20}" * is_wide or "GPU  "
+    heading += f"{'utilisation' + ' now' * is_now:{spark_width + 6}}{'memory':{bar_width + 14}}"
+    heading += " power   temp" + "      clock    SM" * is_wide + "   rank  data" * has_job
+    lines: list[Line] = [[(heading, FAINT)]]
+    for track in scene.gpus:
+        sample = track.sample
+        line: Line = [(f"{sample.index:>3}  ", STRONG if track.user else "")]
+        if is_wide:
+            line += [
+                *fitted([((sample.name or units.DASH).removeprefix("NVIDIA "), "")], 19),
+                (" ", ""),
+            ]
+        if sample.state != "ok":
+            lines.append([*line, (f"▲ {_STATES[sample.state]}", TROUBLE)])
+            continue
+        line.append((f"{units.with_unit(sample.utilization_pct, '%'):>4} ", STRONG))
+        line += fitted(_remark(track) or _spark(scene, track, spark_width), spark_width)
+        line += [(" ", ""), *_memory(sample, bar_width)]
+        line.append((f"{units.with_unit(sample.power_w, ' W'):>7}", ""))
+        hot = "too hot" in throttle_reasons(sample)
+        line.append((f"{units.with_unit(sample.temperature_c, '°C'):>7}", TROUBLE if hot else ""))
+        if is_wide:
+            line.append((f"{units.with_unit(sample.sm_clock_mhz, ' MHz'):>11}", ""))
+            line.append((f"{units.with_unit(sample.sm_active_pct, '%'):>6}", ""))
+        if track.user is not None:
+            waiting = units.percent(track.user.share("data") if track.user.seconds else None)
+            line.append((f"{track.user.process.rank:>7}{waiting:>6}", ""))
+        lines.append(line)
+    return lines
+
+
+def _remark(track: GpuTrack) -> Line:
+    """What the user must know about a GPU, in the place of its history."""
+    sample = track.sample
+    if trouble := faults(sample) + throttle_reasons(sample, faults_only=True):
+        return [(f"▲ {', '.join(trouble)}", TROUBLE)]
+    if track.age_s > _STALE_S:
+        return [(f"{units.elapsed(track.age_s)} old", WARNING)]
+    if sample.utilization_pct is None:
+        return [(f"MIG, {len(sample.slices)} slices" if sample.slices else "not reported", FAINT)]
+    return []
+
+
+def _spark(scene: Scene, track: GpuTrack, width: int) -> Line:
+    if width < 1:
+        return []
+    history = charts.columns(
+        track.histories, lambda sample: sample.utilization_pct, scene.span_ns, width
+    )
+    return [(charts.sparkline(history, 100), GPU_COLOUR)]
+
+
+def _memory(sample: GpuSample, bar_width: int) -> Line:
+    used, total = sample.memory_used_bytes, sample.memory_total_bytes
+    if used is None and sample.slices:  # in a container, only the slices may be readable
+        sizes = [(part.memory_used_bytes, part.memory_total_bytes) for part in sample.slices]
+        if all(None not in size for size in sizes):
+            used, total = (sum(filter(None, column)) for column in zip(*sizes, strict=True))
+    gauge: Line = []
+    if sample.memory_shared:
+        gauge = [("shared", FAINT)]
+    elif used is not None and total:
+        gauge = charts.bar(used / total, bar_width, MEMORY_COLOUR)
+    return [*fitted(gauge, bar_width), (f"{units.size_of(used, total):>13}", "")]
+
+
+def host_line(scene: Scene, width: int) -> Line:
+    parts = [labelled(*figure) for figure in phrases.host_figures(scene.host)] if scene.host else []
+    run = scene.run
+    if run is not None and (scene.machine_ns is None or run.state == "running"):
+        jobs = [job for process in run.ranks if (job := process.job.at(scene.end_ns))]
+        busy = [job.cores_busy for job in jobs if job.cores_busy is not None]
+        memory = sum((job.memory_bytes or 0) + (job.workers_memory_bytes or 0) for job in jobs)
+        if busy and memory:
+            parts.append(labelled("job", f"{sum(busy):.1f} cores, {units.size(memory)}"))
+    return spaced(parts, width)
+
+
+class Plot(NamedTuple):
+    title: str
+    value: Callable[[GpuSample], float | None]
+    top: float | None
+    label: Callable[[float], str]
+    colour: str
+
+
+UTILISATION = Plot("utilisation", lambda s: s.utilization_pct, 100, "{:.0f}%".format, GPU_COLOUR)
+
+
+def gpu_chart(
+    scene: Scene, tracks: list[GpuTrack], plot: Plot, width: int, height: int
+) -> list[Line]:
+    """The mean of a reading over the given GPUs."""
+    count = max(1, width - charts.AXIS_WIDTH)
+    each = [charts.columns(track.histories, plot.value, scene.span_ns, count) for track in tracks]
+    values = [mean(column) for column in zip(*each, strict=True)]
+    lines = charts.chart(
+        scene,
+        values,
+        plot.colour,
+        height=height - 2,
+        top=plot.top or charts.round_up(max(filter(None, values), default=1)),
+        label=plot.label,
+        ends_now=_is_now(scene),
+    )
+    return [[(plot.title, FAINT)], *lines]
+
+
+def utilisation_chart(scene: Scene, width: int, height: int) -> list[Line]:
+    tracks = [track for track in scene.gpus if track.user] or scene.gpus
+    whose = f"GPU {tracks[0].sample.index}" if len(tracks) == 1 else f"mean of {len(tracks)} GPUs"
+    plot = UTILISATION._replace(title=f"utilisation, {whose}")
+    return gpu_chart(scene, tracks, plot, width, height)
+
+
+def cpu_chart(scene: Scene, width: int, height: int) -> list[Line]:
+    count = max(1, width - charts.AXIS_WIDTH)
+    histories = scene.host_histories[::-1]
+    values = charts.columns(histories, lambda sample: sample.cores_busy, scene.span_ns, count)
+    top = scene.host.cores if scene.host else 1
+    plot = charts.chart(
+        scene,
+        values,
+        "cyan",
+        height=height - 2,
+        top=top,
+        label=units.compact,
+        ends_now=_is_now(scene),
+    )
+    return [[("CPU cores busy", FAINT)], *plot]
+
+
+def _is_now(scene: Scene) -> bool:
+    return scene.machine_ns == scene.now_ns and not scene.paused
+
+
+def process_table(scene: Scene, first_gpu: int | None = None) -> list[Line]:
+    lines: list[Line] = []
+    for track in sorted(scene.gpus, key=lambda track: track.sample.index != first_gpu):
+        for process in track.sample.processes:
+            owner = scene.machine.owners.get(process.pid) if _is_now(scene) else None
+            owner = owner or Owner(None, "")
+            job = scene.job_pids.get(process.pid)
+            lines.append(
+                [
+                    (f"{track.sample.index:>3} {process.pid:>8}  ", ""),
+                    *fitted([(owner.user or units.DASH, "")], 10),
+                    (f"{units.size(process.memory_bytes):>9}", ""),
+                    (f"{units.with_unit(process.utilization_pct, '%'):>6}  ", ""),
+                    (f"● {job}  " if job else "", f"{STRONG} {GPU_COLOUR}"),
+                    (owner.command, "" if owner.user else FAINT),
+                ]
+            )
+    heading = f"GPU {'pid':>8}  {'user':10}{'memory':>9}{'busy':>6}  command"
+    return [[(heading, FAINT)], *lines] if lines else []

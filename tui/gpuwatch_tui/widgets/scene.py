@@ -1,0 +1,107 @@
+"""All that a screen draws from: the state, and the moment and span that the user has chosen."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from gpuwatch.records.structs import GpuSample, HostSample
+from gpuwatch_tui.diagnosis.verdict import Verdict
+from gpuwatch_tui.model.machine import Machine
+from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.model.series import Series
+from gpuwatch_tui.model.window import Window
+
+
+class GpuTrack(NamedTuple):
+    sample: GpuSample
+    age_s: float
+    # Each with the scene's end on that series' clock. The first that covers a moment is used.
+    histories: list[tuple[Series[GpuSample], int]]
+    user: Window | None  # the rank of this run that trains on it
+
+
+@dataclass
+class Scene:
+    machine: Machine
+    run: Run | None
+    verdict: Verdict | None
+    now_ns: int  # on the machine's monotonic clock
+    end_ns: int  # on the run's clock, or the machine's if there is no run
+    span_ns: int
+    paused: bool
+    chosen: bool  # the user asked for this run, and did not just get the newest
+    position: tuple[int, int]
+    job_pids: dict[int, str]
+
+    @property
+    def is_whole_run(self) -> bool:
+        """The figures are those of the whole run, and not of the moment."""
+        return self.run is not None and self.run.state != "running" and not self.paused
+
+    @property
+    def end_label(self) -> str | None:
+        """Of the time axis, where that does not end now."""
+        if self.run is None:
+            return "paused" if self.paused else None
+        return "" if self.paused or self.run.state != "running" else None
+
+    @cached_property
+    def machine_ns(self) -> int | None:
+        """The moment at which to show the viewer's own machine, or None to show the recording."""
+        if self.run is None:
+            return self.end_ns
+        start = self.run.lead.start
+        if self.run.state == "running":
+            if start is None or start.process.boot != self.machine.boot:
+                return None
+            return start.monotonic_ns + self.end_ns if self.paused else self.now_ns
+        return None if self.paused or self.chosen else self.now_ns
+
+    @cached_property
+    def gpus(self) -> list[GpuTrack]:
+        recorded: dict[str | int, GpuTrack] = {}
+        for window in self.verdict.windows if self.verdict else ():
+            end_ns = self.end_ns if self.paused else window.process.t_ns
+            for index, series in window.process.gpus.items():
+                if (sample := series.at(end_ns)) is not None:
+                    track = GpuTrack(
+                        sample, (end_ns - sample.t_ns) / 1e9, [(series, end_ns)], window
+                    )
+                    recorded.setdefault(sample.uuid or index, track)
+        if self.machine_ns is None:
+            return sorted(recorded.values(), key=lambda track: track.sample.index)
+        if self.run is not None and self.run.state != "running":
+            recorded = {}
+        tracks = []
+        for index, series in self.machine.gpus.items():
+            if (sample := series.at(self.machine_ns)) is not None:
+                ours = recorded.pop(sample.uuid or index, None)
+                histories = [(series, self.machine_ns), *(ours.histories if ours else ())]
+                age_s = (self.machine_ns - sample.t_ns) / 1e9
+                tracks.append(GpuTrack(sample, age_s, histories, ours.user if ours else None))
+        return sorted([*tracks, *recorded.values()], key=lambda track: track.sample.index)
+
+    @cached_property
+    def host_histories(self) -> list[tuple[Series[HostSample], int]]:
+        histories = [] if self.machine_ns is None else [(self.machine.host, self.machine_ns)]
+        if self.run is not None and (self.machine_ns is None or self.run.state == "running"):
+            histories += [(p.host, self.end_ns) for p in self.run.ranks if p.host.items][:1]
+        return histories
+
+    @property
+    def host(self) -> HostSample | None:
+        # The job's own reading comes first, since it is made against the job's cgroup.
+        for series, end_ns in reversed(self.host_histories):
+            sample = series.at(end_ns)
+            is_stale = self.run is not None and self.run.lead.overdue_s > 3 and not self.paused
+            if sample is not None and (series is self.machine.host or not is_stale):
+                return sample
+        return None
+
+    @property
+    def no_gpu_reason(self) -> str:
+        if self.machine_ns is None:
+            return "No GPU was recorded for this run"
+        if self.machine.gpus:
+            return "No GPU was recorded at this time"
+        return self.machine.gpu_error or "Waiting for the NVIDIA driver"

@@ -1,0 +1,199 @@
+"""Throughput, the step chart, and where the time goes by phase and by line."""
+
+import math
+import statistics
+from typing import Final
+
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.finding import where
+from gpuwatch_tui.diagnosis.verdict import Verdict
+from gpuwatch_tui.model.process import Process
+from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.model.window import by_line, mean_time_s
+from gpuwatch_tui.outputs import phrases
+from gpuwatch_tui.widgets import charts
+from gpuwatch_tui.widgets.scene import Scene
+from gpuwatch_tui.widgets.text import (
+    FAINT,
+    STRONG,
+    Line,
+    fitted,
+    flowed,
+    labelled,
+    phase_colour,
+    spaced,
+)
+
+# Neighbours differ in texture too, for terminals and eyes without colour.
+_TEXTURES: Final = "█▓▒░"
+_TALLEST_IN_MEDIANS: Final = 5
+
+
+def figures(scene: Scene, run: Run, verdict: Verdict, width: int) -> Line:
+    if scene.is_whole_run:
+        pace, times = run.pace(), run.step_times()
+        step_s: tuple[float, float | None] | None = (times.p50, times.p99) if times else None
+    else:
+        pace = run.pace(scene.end_ns)
+        step_s = run.recent_step_s(verdict.windows[0].start_ns, scene.end_ns)
+    median_s, p99_s = step_s or (None, None)
+    parts: list[Line] = []
+    for rate in phrases.rates(pace):
+        value, unit = rate.split()
+        parts.append([(value, STRONG), (f" {unit}", FAINT)])
+    parts += [
+        labelled("step", units.duration(median_s), STRONG),
+        labelled("p99", units.duration(p99_s)),
+    ]
+    scalars = run.lead.scalars.at(scene.end_ns)
+    for name, scalar in scalars.values.items() if scalars else ():
+        parts.append(labelled(name, units.number(scalar)))
+    return spaced(parts, width)
+
+
+def step_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
+    """Each column is the slowest step in it, in the colour of that step's longest phase."""
+    count = max(1, width - charts.AXIS_WIDTH)
+    start_ns = scene.end_ns - scene.span_ns
+    column_ns = scene.span_ns / count
+    # Edges stay put as time passes, so the chart slides and does not shimmer.
+    shift = math.floor(scene.end_ns / column_ns) + 1 - count
+    worst: list[float | None] = [None] * count
+    colours = [""] * count
+
+    def draw(began_ns: int, ended_ns: int, step_ns: int, phase: str) -> None:
+        last = min(count - 1, int(ended_ns / column_ns) - shift)
+        # A step shares its first column with the one before, and leaves it to that one.
+        first = (
+            min(last, int(began_ns / column_ns) - shift + 1) if began_ns < scene.end_ns else count
+        )
+        for column in range(max(0, first), last + 1):
+            if step_ns / 1e9 > (worst[column] or 0):
+                worst[column], colours[column] = step_ns / 1e9, phase_colour(phase)
+
+    stretches = run.lead.steps.stretches
+    straddling = stretches.after(scene.end_ns + 1)
+    for stretch in [*stretches.between(start_ns, scene.end_ns), *filter(None, [straddling])]:
+        draw(
+            stretch.t_ns - stretch.duration_ns, stretch.t_ns, stretch.worst_ns, stretch.worst_phase
+        )
+    last, now = stretches.latest, run.lead.progress.latest
+    if last is not None and now is not None and run.state != "finished":
+        late_ns = now.t_ns - last.t_ns  # a stall shows while it is still going on
+        if late_ns > 2 * (run.lead.steps.usual_ns or 0) and (late_ns > 1e9 or not now.device_timed):
+            draw(last.t_ns, now.t_ns, late_ns, now.activity)
+    known = sorted(filter(None, worst)) or [1.0]
+    usual_s = (run.lead.steps.usual_ns or 0) / 1e9
+    tallest = _TALLEST_IN_MEDIANS * max(usual_s, statistics.median_low(set(known)))
+    top = charts.round_up(min(known[-1], tallest))
+    return charts.chart(scene, worst, colours, height=height, top=top, label=units.duration)
+
+
+def phase_bar(verdict: Verdict, width: int, most_lines: int) -> list[Line]:
+    time_s = mean_time_s(verdict.windows)
+    if any(spent for phase, spent in time_s.items() if phase != "startup"):
+        del time_s["startup"]
+    total_s = sum(time_s.values()) or 1.0
+    shares = {phase: spent / total_s for phase, spent in time_s.items() if spent / total_s >= 0.005}
+    sampled = any(window.last.data_sampled for window in verdict.windows)
+    bar: Line = []
+    legend: dict[str, Line] = {}
+    so_far = 0.0
+    for number, (phase, share) in enumerate(shares.items()):
+        texture, colour = _TEXTURES[number % len(_TEXTURES)], phase_colour(phase)
+        end = round(width * (so_far + share) / sum(shares.values()))
+        bar.append((texture * (end - round(width * so_far / sum(shares.values()))), colour))
+        so_far += share
+        mark = "~" if sampled and phase == "data" else ""
+        legend[phase] = [
+            ("■", colour),
+            (f" {phase} ", FAINT),
+            (mark + units.percent(share), ""),
+        ]
+    while len(lines := flowed(legend.values(), width, gap=2)) > most_lines and len(legend) > 1:
+        del legend[min(legend, key=shares.__getitem__)]
+    return [bar, *lines]
+
+
+def line_table(verdict: Verdict, width: int, most: int) -> list[Line]:
+    """The lines that the training thread is found on, and those that its workers are."""
+    window = verdict.windows[0]
+    rows: list[Line] = []
+    for in_worker, room in ((False, most), (True, most // 3)):
+        totals = by_line(window.sites(in_worker=in_worker), key=lambda total: total.phase)
+        whole_s = sum(total.seconds for total in totals)
+        found: list[Line] = [
+            [
+                (f"{'~' + units.percent(total.seconds / whole_s):>5}  ", ""),
+                *fitted(
+                    [("in workers" if in_worker else total.phase, phase_colour(total.phase))], 12
+                ),
+                *fitted([(where(total.site.place), "")], min(48, width // 2 - 4)),
+                (" " + (total.site.call or ""), FAINT),
+            ]
+            for total in totals[:room]
+            if total.seconds >= 0.01 * whole_s > 0
+        ]
+        rows = rows[: most - len(found)] + found
+    heading = f" time  {'phase':12}{'line':{min(48, width // 2 - 4)}} calling"
+    return [[(heading, FAINT)], *rows] if rows else []
+
+
+def throughput_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
+    count = max(1, width - charts.AXIS_WIDTH)
+    unit = (
+        "tokens"
+        if run.tokens() is not None
+        else "samples"
+        if run.samples() is not None
+        else "steps"
+    )
+    rates: list[float | None] = [None] * count
+    for process in run.ranks if unit != "steps" else run.ranks[:1]:
+        for column, rate in enumerate(_block_rates(scene, process, unit, count)):
+            if rate is not None:
+                rates[column] = (rates[column] or 0) + rate
+    top = charts.round_up(max(filter(None, rates), default=1))
+    plot = charts.chart(scene, rates, "green", height=height - 2, top=top, label=units.compact)
+    return [[(f"{unit}/s", FAINT)], *plot]
+
+
+def _block_rates(scene: Scene, process: Process, unit: str, count: int) -> list[float | None]:
+    """Each block's work is spread evenly over its time."""
+    start_ns, column_ns = scene.end_ns - scene.span_ns, scene.span_ns / count
+    work, covered_ns = [0.0] * count, [0.0] * count
+    blocks = process.steps.blocks
+    for block in [
+        *blocks.between(start_ns, scene.end_ns),
+        *filter(None, [blocks.after(scene.end_ns + 1)]),
+    ]:
+        duration_ns = block.time_ns.total()
+        began, ended = (
+            (block.t_ns - duration_ns - start_ns) / column_ns,
+            (block.t_ns - start_ns) / column_ns,
+        )
+        for column in range(max(0, int(began)), min(count, math.ceil(ended))):
+            inside_ns = (min(ended, column + 1) - max(began, column)) * column_ns
+            work[column] += (
+                (block.steps if unit == "steps" else block.work) * inside_ns / duration_ns
+            )
+            covered_ns[column] += inside_ns
+    return [done * 1e9 / ns if ns > 0 else None for done, ns in zip(work, covered_ns, strict=True)]
+
+
+def scalar_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
+    """The loss, or else the first scalar logged."""
+    series = run.lead.scalars
+    names = list(series.latest.values) if series.latest else []
+    name = next((name for name in names if "loss" in name.lower()), names[0])
+    count = max(1, width - charts.AXIS_WIDTH)
+    values = charts.columns(
+        [(series, scene.end_ns)], lambda s: s.values.get(name), scene.span_ns, count
+    )
+    known = [value for value in values if value is not None] or [0.0]
+    top = charts.round_up(max(known))
+    bottom = -charts.round_up(-min(known)) if min(known) < 0 else 0.0
+    plot = charts.chart(
+        scene, values, "blue", height=height - 2, top=top, bottom=bottom, label=units.compact
+    )
+    return [[(name, FAINT)], *plot]
