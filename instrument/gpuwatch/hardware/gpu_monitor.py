@@ -10,6 +10,7 @@ from typing import Final
 from gpuwatch.hardware import nvml
 from gpuwatch.hardware.gpu import Gpu
 from gpuwatch.records.structs import GpuSample
+from gpuwatch.threads import start_daemon
 
 UNRESPONSIVE_AFTER_S: Final = 3.0
 # Without persistence mode the driver wakes each card in turn, which takes seconds.
@@ -50,7 +51,7 @@ class GpuMonitor:
         self._started = threading.Event()
         self._stopped = threading.Event()
         self._began = time.monotonic()
-        _daemon(self._start)
+        start_daemon("NVML", self._start)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -88,7 +89,7 @@ class GpuMonitor:
         ]
         self._started.set()
         for card in self._cards:
-            _daemon(partial(self._follow, card))
+            start_daemon("NVML", partial(self._follow, card))
 
     def _follow(self, card: _Card) -> None:
         while self._claim is not None and not (card.gpu.connect() and self._claim(card.gpu)):
@@ -103,7 +104,3 @@ class GpuMonitor:
             if self._stopped.wait(period_s):
                 return
             period_s = self._period_s
-
-
-def _daemon(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, name="gpuwatch-nvml", daemon=True).start()

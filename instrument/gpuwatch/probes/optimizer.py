@@ -5,6 +5,7 @@ either go silent or break the graph anew.
 """
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
@@ -31,6 +32,14 @@ def install(torch: Any) -> None:
         if getattr(vars(kind).get("step"), "hooked", False):
             _wrap_step(kind)
             guard.session.detector.has_optimizer = True
+            _wrap_scheduled_steps(kind)
+
+
+def _wrap_scheduled_steps(kind: type) -> None:
+    """A scheduler made before watch() has given its optimizer a `step` that bypasses the class's."""
+    for optimizer in gc.get_referrers(kind, *_subclasses(kind)):
+        if issubclass(type(optimizer), kind) and "step" in vars(optimizer):
+            optimizer.step = _timed(optimizer.step, key=id(optimizer))
 
 
 def _subclasses(base: Any) -> Iterator[Any]:
@@ -51,19 +60,19 @@ def _wrap_step(kind: Any) -> None:
         kind.step = _timed(kind.step)
 
 
-def _timed(original: Callable[..., Any]) -> Callable[..., Any]:
+def _timed(original: Callable[..., Any], key: int | None = None) -> Callable[..., Any]:
     @opaque
     @functools.wraps(original)
     @uncompiled
-    def step(optimizer: Any, /, *arguments: Any, **options: Any) -> Any:
+    def step(*arguments: Any, **options: Any) -> Any:
         if guard.is_being_traced() or not _began():
-            return original(optimizer, *arguments, **options)
+            return original(*arguments, **options)
         succeeded = False
         try:
-            loss = original(optimizer, *arguments, **options)
+            loss = original(*arguments, **options)
             succeeded = True
         finally:
-            _ended(id(optimizer), succeeded)
+            _ended(key or id(arguments[0]), succeeded)
         return loss
 
     step._gpuwatch_timed = True  # type: ignore[attr-defined]

@@ -17,6 +17,7 @@ from gpuwatch.records import frames, places
 from gpuwatch.records.structs import AnyRecord, End, Loader, Progress, Scalars, Start
 from gpuwatch.stacks.profile import LineProfile
 from gpuwatch.stacks.workers import Inbox
+from gpuwatch.threads import start_daemon
 from gpuwatch.timeline.detector import Detector
 from gpuwatch.timeline.scalars import ScalarBoard
 from gpuwatch.timeline.tally import Tally
@@ -89,9 +90,7 @@ class Publisher:
             except Exception as error:  # noqa: BLE001 - the edge of a thread of ours
                 self._turn_off(job, error)
 
-        thread = threading.Thread(target=guarded, name=f"gpuwatch {job}", daemon=True)
-        thread.start()
-        return thread
+        return start_daemon(job, guarded)
 
     def emit(self, record: AnyRecord) -> None:
         """Safe on any thread."""

@@ -1,7 +1,6 @@
 """Writes the journal from a thread of its own, since a write to a dead mount never returns."""
 
 import queue
-import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -12,6 +11,7 @@ from gpuwatch.publishing import thinning
 from gpuwatch.records import frames
 from gpuwatch.records.journal import JournalWriter
 from gpuwatch.records.structs import AnyRecord
+from gpuwatch.threads import start_daemon
 
 _MAX_WAITING_BYTES: Final = 8 << 20
 
@@ -35,8 +35,7 @@ class Recorder:
         self._thinner = thinning.Thinner()
         self._last_tick = 0
         self._last_time = time.monotonic()
-        self._thread = threading.Thread(target=self._write, name="gpuwatch-journal", daemon=True)
-        self._thread.start()
+        self._thread = start_daemon("journal", self._write)
 
     @property
     def period_s(self) -> float:

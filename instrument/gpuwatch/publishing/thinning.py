@@ -25,10 +25,10 @@ _MAX_ROWS_HELD: Final = 4096
 
 
 def period_s(written_bytes: int, budget_bytes: int) -> float:
-    """0 for the first half of the budget. From there the period doubles each time the room left
-    halves, so each such stage lasts as long as the one before."""
-    room = max(1, budget_bytes - written_bytes) / budget_bytes
-    return 0.0 if room > 0.5 else _FIRST_PERIOD_S * 0.5 / room
+    """0 for the first half of the budget. From there the period grows fourfold each time the room
+    left halves, so each such stage lasts twice as long as the one before."""
+    room = max(1e-3, 1 - written_bytes / budget_bytes)
+    return 0.0 if room > 0.5 else _FIRST_PERIOD_S * (0.5 / room) ** 2
 
 
 class Thinner:

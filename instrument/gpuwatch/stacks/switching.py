@@ -15,7 +15,7 @@ from typing import Final
 _SHORT_S: Final = 150e-6
 _LATE_NS: Final = 400_000
 _SHORT_FOR_SAMPLES: Final = 500
-_CHECK_PERIOD_NS: Final = 500_000_000
+_CHECK_PERIOD_NS: Final = 300_000_000
 _IDLE_SHARE: Final = 0.1
 
 _usual_s: float | None = None  # set while the interval is short
@@ -27,8 +27,9 @@ class SwitchInterval:
         self._sampled_thread = sampled_thread
         self._lateness = 0.0
         self._samples_left = 0
-        self._checked: tuple[int, dict[int, int]] = (0, {})
-        self._others_idle = True
+        self._checked_ns = self._process_ns = 0
+        self._used: dict[int, int] = {}
+        self._others_idle = False
 
     def sampled(self, late_ns: int, now_ns: int) -> None:
         self._lateness = 0.8 * self._lateness + (late_ns > _LATE_NS)
@@ -41,20 +42,25 @@ class SwitchInterval:
             restore()
 
     def _others_are_idle(self, now_ns: int) -> bool:
-        then_ns, earlier = self._checked
-        if now_ns - then_ns >= _CHECK_PERIOD_NS:
-            used = {
-                # Linux's number for a thread's CPU clock. `pthread_getcpuclockid` may crash on a
-                # thread that has just ended.
-                thread.native_id: cpu_ns(~thread.native_id << 3 | 6)
-                for thread in threading.enumerate()
-                if thread.native_id and thread.ident != self._sampled_thread()
-                if not thread.name.startswith("gpuwatch")
-            }
-            busy_ns = sum(max(0, ns - earlier.get(thread, 0)) for thread, ns in used.items())
-            self._others_idle = busy_ns < _IDLE_SHARE * min(now_ns - then_ns, 2 * _CHECK_PERIOD_NS)
-            self._checked = (now_ns, used)
+        if now_ns - self._checked_ns >= _CHECK_PERIOD_NS:
+            process_ns, used = time.process_time_ns(), self._others_cpu_ns()
+            busy_ns = sum(max(0, ns - self._used.get(thread, 0)) for thread, ns in used.items())
+            # Against our CPU time as well as the wall's, since a full machine slows every thread.
+            available_ns = min(now_ns - self._checked_ns, process_ns - self._process_ns)
+            is_fresh = now_ns - self._checked_ns < 4 * _CHECK_PERIOD_NS
+            self._others_idle = not used or (is_fresh and busy_ns < _IDLE_SHARE * available_ns)
+            self._checked_ns, self._process_ns, self._used = now_ns, process_ns, used
         return self._others_idle
+
+    def _others_cpu_ns(self) -> dict[int, int]:
+        return {
+            # Linux's number for a thread's CPU clock: `pthread_getcpuclockid` may crash on a thread
+            # that has just ended.
+            thread.native_id: cpu_ns(~thread.native_id << 3 | 6)
+            for thread in threading.enumerate()
+            if thread.native_id and thread.ident != self._sampled_thread()
+            if not thread.name.startswith("gpuwatch")
+        }
 
 
 def _shorten() -> None:

@@ -15,6 +15,7 @@ from gpuwatch.hardware.processes import queued_ns
 from gpuwatch.records.structs import Place, Role
 from gpuwatch.stacks.sampling import StackSampler, is_off_cpu
 from gpuwatch.stacks.sites import Located, RawStack, places
+from gpuwatch.threads import start_daemon
 
 _SAMPLES_PER_S: Final = 25  # shared between a loader's workers
 _SLOWEST_PERIOD_S: Final = 0.25
@@ -67,7 +68,7 @@ class _WorkerSampler:
     def start(self) -> None:
         from multiprocessing.util import Finalize
 
-        threading.Thread(target=self._run, name="gpuwatch-stacks", daemon=True).start()
+        start_daemon("stack sampling", self._run)
         Finalize(None, self._report, (True,), exitpriority=0)  # `atexit` does not run in a worker
 
     def _run(self) -> None:

@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 from gpuwatch.records.structs import PAUSES, RECOUNT, Steps
 from gpuwatch_tui.model.series import Series
 
-_BUCKETS_PER_E: Final = 500  # percentiles are good to 0.1%
+_BUCKETS_PER_E: Final = 500  # percentiles are good to 0.2%
 _BLOCK_NS: Final = 250_000_000
 _SHORTEST_EVENT_NS: Final = 20_000_000
 _MAX_EVENTS: Final = 2000
@@ -93,6 +93,7 @@ class StepHistory:
         self.whole = Stretch(0, 0, 0, 0, 0, 0, "other")
         self.usual_ns: float | None = None
         self._buckets: Counter[int] = Counter()
+        self._examples: dict[int, int] = {}  # a step's time from each bucket
         self._recent_ns: deque[float] = deque(maxlen=101)
         self._typical: Sequence[tuple[str, int]] = ()
 
@@ -131,7 +132,9 @@ class StepHistory:
             stretch = Stretch(t_ns, duration_ns, count, samples, tokens, each_ns, worst_phase)
             self.stretches.add(stretch)
             self.whole = _merge_stretches(self.whole, stretch)
-            self._buckets[round(math.log(max(1, each_ns)) * _BUCKETS_PER_E)] += count
+            bucket = round(math.log(max(1, each_ns)) * _BUCKETS_PER_E)
+            self._buckets[bucket] += count
+            self._examples[bucket] = each_ns
             if duration_ns >= _SHORTEST_EVENT_NS or not self._typical or worker_start_ns:
                 times = list(zip(names, row, strict=False))
                 self._find_events(stretch, step, times, worker_start_ns, usual_ns)
@@ -193,6 +196,6 @@ class StepHistory:
             seen += count
             while wanted and seen >= wanted[0] * whole.steps:
                 wanted.pop(0)
-                percentiles.append(min(math.exp(bucket / _BUCKETS_PER_E), whole.worst_ns) / 1e9)
+                percentiles.append(self._examples[bucket] / 1e9)
         p50, p95, p99 = percentiles
         return StepTimes(whole.duration_ns / whole.steps / 1e9, p50, p95, p99, whole.worst_ns / 1e9)

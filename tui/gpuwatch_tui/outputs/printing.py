@@ -30,12 +30,12 @@ def print_lines(lines: Iterable[str]) -> None:
     sys.stdout.flush()
 
 
-def json_text(result: dict[str, Any]) -> str:
-    return json.dumps({"schema": SCHEMA, **result}, indent=2, allow_nan=False)
+def json_text(result: dict[str, Any], indent: int | None = None) -> str:
+    return json.dumps({"schema": SCHEMA, **result}, indent=indent, allow_nan=False)
 
 
 def print_json(result: dict[str, Any]) -> None:
-    print(json_text(result), flush=True)
+    print(json_text(result, indent=2), flush=True)
 
 
 def wrapped(text: str, first: str = "", rest: str | None = None, width: int = WIDTH) -> list[str]:

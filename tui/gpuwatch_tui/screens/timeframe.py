@@ -61,6 +61,8 @@ class Timeframe:
             self.chosen_span_ns = max((s for s in _SPANS if s < limit_ns), default=_SPANS[0])
         elif self.span_ns < self._length_ns:
             self.chosen_span_ns = min((s for s in _SPANS if s > self.span_ns), default=self.span_ns)
+            if self.cursor_ns is not None:
+                self.cursor_ns = max(self.cursor_ns, self._earliest_end_ns())
 
     def show_all(self) -> None:
         self.cursor_ns = None

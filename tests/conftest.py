@@ -1,0 +1,67 @@
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support.box import Box
+
+TESTS = Path(__file__).parent
+
+settings.register_profile("steady", derandomize=True, deadline=None, database=None)
+settings.load_profile("steady")
+
+
+@pytest.fixture(scope="session")
+def forkserver():
+    @functools.cache
+    def start():
+        variables = {name: value for name, value in os.environ.items() if "GPUWATCH" not in name}
+        return subprocess.Popen(
+            [sys.executable, TESTS / "support/forkserver.py"],
+            env=variables | {"PYTHONPATH": str(TESTS), "CUDA_VISIBLE_DEVICES": ""},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    yield start
+    if start.cache_info().currsize:
+        start().communicate()
+
+
+@pytest.fixture
+def box(tmp_path, forkserver):
+    box = Box(tmp_path, forkserver)
+    yield box
+    box.close()
+
+
+@pytest.fixture(scope="session")
+def standin_folder(tmp_path_factory):
+    compiler = shutil.which("cc") or shutil.which("gcc")
+    if compiler is None:
+        pytest.skip("the NVML stand-in needs a C compiler")
+    folder = tmp_path_factory.mktemp("nvml")
+    source = TESTS / "nvml_standin/nvml_standin.c"
+    flags = ["-O2", "-shared", "-fPIC", "-pthread"]
+    subprocess.run([compiler, *flags, "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return folder
+
+
+@pytest.fixture
+def driver(box, standin_folder):
+    """Gives the box's processes the NVML stand-in. Call it with settings, also while they run."""
+    state = box.folder / "nvml-state"
+    box.variables |= {"LD_LIBRARY_PATH": str(standin_folder), "NVML_STANDIN_STATE": str(state)}
+
+    def configure(**settings):
+        text = "".join(f"{name}={value}\n" for name, value in settings.items())
+        state.with_suffix(".new").write_bytes(os.fsencode(text))
+        state.with_suffix(".new").rename(state)
+
+    return configure

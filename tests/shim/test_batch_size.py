@@ -1,0 +1,77 @@
+from collections import UserDict, namedtuple
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from torch import ones, tensor
+
+from gpuwatch.timeline.batch_size import count_samples, count_tokens
+
+
+@dataclass(slots=True)
+class Slotted:
+    name: str
+    pixels: object
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        ones(7, 3),
+        np.ones((7, 32)),
+        [ones(7, 3), ones(7)],
+        [[ones(7, 3), ones(7, 3)], ones(7)],
+        (["a"] * 7, ones(7)),
+        {"scale": tensor(2.0), "inputs": {"x": ones(7, 3)}},
+        UserDict(x=ones(7, 3)),
+        namedtuple("Batch", "x y")(ones(7, 3), ones(7)),
+        SimpleNamespace(note=None, x=ones(7, 3)),
+        Slotted("train", ones(7, 3)),
+        SimpleNamespace(x=ones(90, 3), num_graphs=7),
+        ["text"] * 7,
+        {"input_ids": [[1, 2, 3]] * 7},
+    ],
+    ids=lambda batch: type(batch).__name__,
+)
+def test_samples_of_usual_batches(batch):
+    assert count_samples(batch) == 7
+
+
+@pytest.mark.parametrize(
+    ("batch", "drawn", "limit", "samples"),
+    [
+        ((ones(35, 7), ones(35, 7)), 7, 8, 7),  # time first
+        (([ones(3, 9, 9)] * 7, [{"boxes": ones(2, 4)}] * 7), 7, 8, 7),  # lists, for detection
+        ((ones(5, 3), ones(5)), 8, 8, 5),  # bad items dropped
+        ({"input_ids": ones(1, 900), "labels": ones(1, 900)}, 8, 8, 8),  # packed
+        ((ones(35, 8), ones(35, 8)), None, 8, 8),
+        ((ones(5, 3), ones(5)), None, 8, 5),
+    ],
+)
+def test_samples_of_custom_collations(batch, drawn, limit, samples):
+    assert count_samples(batch, drawn, limit) == samples
+
+
+@pytest.mark.parametrize("batch", [None, 3, "text", object(), tensor(1.0), {}])
+def test_what_has_no_size_is_unknown(batch):
+    assert (count_samples(batch), count_tokens(batch)) == (None, None)
+
+
+MASK = tensor([[1, 1, 0], [1, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    ("batch", "tokens"),
+    [
+        ({"input_ids": ones(2, 3)}, 6),
+        (UserDict(input_ids=ones(2, 3), attention_mask=MASK), 3),
+        (({"input_ids": ones(2, 3), "attention_mask": MASK.bool()}, ones(2)), 3),
+        (SimpleNamespace(input_ids=np.ones((2, 3)), attention_mask=MASK.numpy()), 3),
+        ({"input_ids": [[5, 6, 0], [5, 0, 0]], "attention_mask": MASK.tolist()}, 3),
+        ({"input_ids": ones(2, 3), "attention_mask": ones(2, 1, 3, 3)}, 6),
+        ({"input_ids": ones(2, 3), "attention_mask": MASK.to("meta")}, None),
+    ],
+)
+def test_tokens_leave_out_padding(batch, tokens):
+    assert count_tokens(batch) == tokens

@@ -1,0 +1,211 @@
+"""Training comes first: with the shim, whatever goes wrong with it, a script does just the same."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from support.box import Box
+
+SCRIPT = """
+    import copy, hashlib, io, os, random, sys
+    import gpuwatch
+    gpuwatch.watch()
+    exec(os.environ.get("SABOTAGE", ""))
+    import numpy as np, torch
+    from torch import nn
+    from torch.utils.data import DataLoader
+
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self): return 64
+        def __getitem__(self, index):
+            return torch.randn(4) + random.random() + np.random.rand() + os.environ.get("X", "").count("x")
+
+    def prepare(worker): os.environ["X"] = "xx"
+
+    torch.manual_seed(1); random.seed(1); np.random.seed(1)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+    loader = DataLoader(Noisy(), batch_size=8, shuffle=True, num_workers=2, worker_init_fn=prepare)
+    for epoch in range(2):
+        for x in loader:
+            optimizer.zero_grad(); loss = model(x).pow(2).mean(); loss.backward(); optimizer.step()
+            gpuwatch.log(loss=loss)
+        with torch.no_grad(): print(model(torch.ones(4)).item())
+        saved = io.BytesIO()
+        torch.save([copy.deepcopy(model), optimizer, loader.worker_init_fn], saved)
+    assert b"gpuwatch" not in saved.getvalue()
+    print([weight.tolist() for weight in model.parameters()], sorted(vars(loader)))
+    print(hashlib.sha1(torch.get_rng_state().numpy()).hexdigest(), random.random(), np.random.rand())
+    print(torch.jit.script(model.eval())(torch.ones(4)), torch.fx.symbolic_trace(model).code)
+    sys.exit(3)
+"""
+
+
+@pytest.fixture(scope="module")
+def baseline(tmp_path_factory):
+    result = Box(tmp_path_factory.mktemp("baseline"), None).python(SCRIPT, GPUWATCH="0")
+    assert result.returncode == 3, result.stderr
+    return result.returncode, result.stdout
+
+
+def test_results_random_state_output_and_exit_code_are_identical(box, baseline):
+    result = box.python(SCRIPT)
+    assert (result.returncode, result.stdout) == baseline
+    report = box.report()
+    assert (report["steps"], report["notes"]) == (16, [])
+
+
+def test_with_an_unwritable_run_folder(box, baseline):
+    box.runs.write_text("a file, which stops root too")
+    result = box.python(SCRIPT)
+    assert (result.returncode, result.stdout) == baseline
+    assert result.stderr.count("recording is off") == 1
+    assert "16 steps, 128 samples" in result.stderr and "it was not saved" in result.stderr
+
+
+def test_with_a_hung_driver(box, baseline, driver):
+    driver(DELAY_MS="hang", LOG=box.folder / "calls")
+    result = box.python(SCRIPT)
+    assert "nvmlInit" in (box.folder / "calls").read_text()
+    assert (result.returncode, result.stdout) == baseline
+    assert box.report()["steps"] == 16
+
+
+def test_with_a_run_folder_that_blocks(box, baseline):
+    sabotage = "from gpuwatch.records.journal import *; import time\n"
+    sabotage += "JournalWriter.append = lambda *_: time.sleep(9999)"
+    result = box.python(SCRIPT, SABOTAGE=sabotage)
+    assert (result.returncode, result.stdout) == baseline
+    assert "do not return" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("method", "part", "steps"),
+    [
+        ("fetch_began", "the loader probe", 5),
+        ("fetch_ended", "the loader probe", 5),
+        ("model_called", "the model probe", 5),
+        ("backward_began", "the backward probe", 5),
+        ("backward_ended", "the backward probe", 5),
+        ("update_began", "the optimizer probe", 0),
+        ("span_ended", "the checkpoint probe", 5),
+        ("collected", "the garbage collection probe", 5),
+    ],
+)
+def test_a_probe_that_fails_turns_itself_off_and_says_so_once(box, method, part, steps):
+    report = box.train(f"""
+        from gpuwatch.timeline.detector import Detector
+        Detector.{method} = lambda *_: 1 / 0
+        optimizer = sgd()
+        for x, y in DataLoader(rows(40), batch_size=8):
+            train_on(x, y, optimizer); torch.save(x, "saved"); gc.collect(0)
+    """)
+    assert box.stderr.count(f"{part} is off") == 1
+    assert [note.lower() for note in report["notes"]] == [
+        f"{part} is off (zerodivisionerror: division by zero)"
+    ]
+    assert report["steps"] == steps
+
+
+COMPILED = """
+    import json, sys, gpuwatch
+    if sys.argv[1] == "first": gpuwatch.watch()
+    import torch, torch._dynamo
+    if sys.argv[1] == "last": gpuwatch.watch()
+    from torch import nn
+    from torch._dynamo.utils import counters
+
+    def backend(graph, inputs):
+        graphs.append([node.name for node in graph.graph.nodes])
+        return graph.forward
+    def whole(function): return torch.compile(function, backend=backend, fullgraph=True)
+    def named(x):
+        with gpuwatch.phase("inner"): y = model(x)
+        gpuwatch.log(y=y.sum())
+        return y
+    def step(forward, update):
+        return lambda x: (optimizer.zero_grad(), forward(x).sum().backward(), update())
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.TransformerEncoderLayer(4, 1, 8)
+        def forward(self, x): return self.layer(x)
+
+    results = []
+    for make in (
+        lambda: step(whole(model), optimizer.step),
+        lambda: step(whole(named), optimizer.step),
+        lambda: (model.compile(backend=backend, fullgraph=True), step(model, optimizer.step))[1],
+        lambda: step(model, torch.compile(optimizer.step, backend=backend)),
+        lambda: torch.compile(step(model, optimizer.step), backend=backend),
+    ):
+        torch._dynamo.reset(); counters.clear(); torch.manual_seed(0)
+        graphs, model = [], Model()
+        optimizer = torch.optim.Adam(model.parameters())
+        train = make()
+        for x in torch.utils.data.DataLoader(torch.randn(16, 4), batch_size=4): train(x)
+        results.append([graphs, sum(counters["graph_break"].values()), model.layer.linear1.bias.tolist()])
+    print(json.dumps(results))
+"""
+
+
+def test_torch_compile_gets_no_new_graph_or_break(box):
+    outputs = {}
+    for when in ("never", "first", "last"):
+        result = box.python(COMPILED, when)
+        assert result.returncode == 0, result.stderr
+        outputs[when] = json.loads(result.stdout)
+    assert all(graphs for graphs, _, _ in outputs["never"])
+    assert outputs["first"] == outputs["last"] == outputs["never"]
+    assert [run["steps"] for run in box.json("runs")["runs"]] == [20, 20]
+    assert box.report()["time_s"]["compile"] > 0
+
+
+def test_the_job_opens_no_tcp_port_and_keeps_its_files_private(box):
+    job = box.start_python("import gpuwatch; gpuwatch.watch(); gpuwatch.step(); input()")
+    box.wait_for_steps(1)
+    process = psutil.Process(job.pid)
+    assert process.net_connections("inet") == []
+    sockets = [
+        connection.laddr for connection in process.net_connections("unix") if connection.laddr
+    ]
+    private = [*map(os.path.dirname, sockets), box.runs, *box.runs.rglob("*")]
+    assert sockets and [path for path in private if os.stat(path).st_mode & 0o077] == []
+
+
+def test_a_forked_child_leaves_the_run_alone(box):
+    script = """
+        import gpuwatch, os, signal, sys
+        gpuwatch.watch()
+        gpuwatch.step()
+        sys.stdin.readline()
+        for leave in (lambda: sys.exit(4), lambda: os.kill(os.getpid(), signal.SIGTERM)):
+            if (pid := os.fork()) == 0: leave()
+            os.waitpid(pid, 0)
+        gpuwatch.step()
+        sys.stdin.readline()
+    """
+    job = box.start_python(script)
+    box.wait_for_steps(1)
+    print(file=job.stdin, flush=True)
+    box.wait_for_steps(2)
+    job.kill()
+    job.wait()
+    assert "SIGKILL" in box.report()["run"]["error"]
+
+
+def test_a_closed_stderr_is_not_written_to(box):
+    script = box.write("""
+        data = open("data", "w")  # takes descriptor 2
+        import gpuwatch; gpuwatch.watch(); gpuwatch.step()
+    """)
+    subprocess.run(
+        ["sh", "-c", f'"{sys.executable}" "{script}" 2>&-'], env=box.environment(), cwd=box.folder
+    )
+    assert (box.folder / "data").read_text() == ""
+    assert box.report()["steps"] == 1

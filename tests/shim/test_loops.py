@@ -1,0 +1,251 @@
+"""Steps and samples are exact for each shape of training loop, through real torch."""
+
+import sys
+
+import pytest
+
+from gpuwatch_tui.sources.follower import load
+from support.box import TORCH_PRELUDE
+
+LOOPS = {
+    "ragged last batch, with validation between epochs": (12, 300, """
+        optimizer = sgd()
+        for epoch in range(3):
+            model.train()
+            for x, y in DataLoader(rows(100), batch_size=32): train_on(x, y, optimizer)
+            model.eval()
+            with torch.no_grad():
+                for x, y in DataLoader(rows(50), batch_size=16): loss_on(x, y)
+    """),
+    "validation with neither eval() nor no_grad()": (8, 200, """
+        optimizer = sgd()
+        for epoch in range(2):
+            for x, y in DataLoader(rows(100), batch_size=32): train_on(x, y, optimizer)
+            for x, y in DataLoader(rows(50), batch_size=16): loss_on(x, y)
+    """),
+    "validation on the training loader, in mid-epoch, cut short": (10, 100, """
+        optimizer, loader = sgd(), DataLoader(rows(100), batch_size=10)
+        for step, (x, y) in enumerate(loader):
+            train_on(x, y, optimizer)
+            if step % 3 == 0:
+                with torch.no_grad():
+                    for _, batch in zip(range(step // 3 + 1), loader): loss_on(*batch)
+    """),
+    "accumulation": (5, 160, """
+        optimizer = sgd()
+        for index, (x, y) in enumerate(DataLoader(rows(160), batch_size=8), 1):
+            loss_on(x, y).backward()
+            if index % 4 == 0: optimizer.step(); optimizer.zero_grad()
+    """),
+    "accumulation across the end of an epoch": (5, 120, """
+        optimizer, loader = sgd(), DataLoader(rows(40), batch_size=8)
+        for index, (x, y) in enumerate((b for _ in range(3) for b in loader), 1):
+            loss_on(x, y).backward()
+            if index % 3 == 0: optimizer.step(); optimizer.zero_grad()
+    """),
+    "micro-batches fetched ahead, and one never reached": (3, 96, """
+        optimizer, source = sgd(), iter(DataLoader(rows(800), batch_size=8))
+        ahead = [next(source)]
+        for _ in range(3):
+            ahead += [next(source) for _ in range(4)]
+            for _ in range(4): loss_on(*ahead.pop(0)).backward()
+            optimizer.step()
+    """),
+    "two batches joined in each step": (5, 80, """
+        optimizer, source = sgd(), iter(DataLoader(rows(80), batch_size=8))
+        for first, second in zip(source, source):
+            (loss_on(*first) + loss_on(*second)).backward(); optimizer.step()
+    """),
+    "two loaders": (5, 60, """
+        optimizer = sgd()
+        for a, b in zip(DataLoader(rows(40), batch_size=8), DataLoader(rows(20), batch_size=4)):
+            (loss_on(*a) + loss_on(*b)).backward(); optimizer.step()
+    """),
+    "a peek before training": (4, 100, """
+        loader = DataLoader(rows(100), batch_size=32)
+        peek = iter(loader); model(next(peek)[0])
+        optimizer = sgd()
+        for x, y in loader: train_on(x, y, optimizer)
+    """),
+    "two optimizers": (10, 80, """
+        first, second = sgd(), torch.optim.Adam(model.parameters())
+        for x, y in DataLoader(rows(80), batch_size=8):
+            train_on(x, y, first); train_on(x, y, second)
+    """),
+    "two optimizers and no loader": (10, None, """
+        first, second = sgd(), sgd()
+        for _ in range(10):
+            train_on(*rows(8).tensors, first); train_on(*rows(8).tensors, second)
+    """),
+    "LBFGS": (5, 40, """
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=5)
+        for x, y in DataLoader(rows(40), batch_size=8):
+            def closure():
+                optimizer.zero_grad(); loss = loss_on(x, y); loss.backward(); return loss
+            optimizer.step(closure)
+    """),
+    "an optimizer whose step calls its parent's": (5, 40, """
+        sgd()
+        class Mine(torch.optim.SGD):
+            def step(self): super().step()
+        optimizer = Mine(model.parameters(), lr=0.1)
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+        for x, y in DataLoader(rows(40), batch_size=8): train_on(x, y, optimizer); schedule.step()
+    """),
+    "an optimizer that raises once": (4, 40, """
+        optimizer = sgd()
+        for index, (x, y) in enumerate(DataLoader(rows(40), batch_size=8)):
+            loss_on(x, y).backward()
+            try: optimizer.step(lambda: 1 / (index - 2))
+            except ZeroDivisionError: pass
+    """),
+    "optimizers that step inside backward": (5, 40, """
+        for weight in model.parameters():
+            optimizer = torch.optim.SGD([weight], lr=0.1)
+            weight.register_post_accumulate_grad_hook(lambda _, o=optimizer: o.step())
+        for x, y in DataLoader(rows(40), batch_size=8): loss_on(x, y).backward()
+    """),
+    "no optimizer": (7, 50, """
+        for x, y in DataLoader(rows(50), batch_size=8):
+            loss_on(x, y).backward()
+            with torch.no_grad():
+                for weight in model.parameters(): weight -= 0.01 * weight.grad
+    """),
+    "no optimizer, with a gradient penalty and reentrant checkpoints": (5, 40, """
+        from torch.utils.checkpoint import checkpoint
+        for x, y in DataLoader(rows(40), batch_size=8):
+            (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+            (checkpoint(model, x, use_reentrant=True).sum() + slope.sum()).backward()
+    """),
+    "autograd.grad": (5, 40, """
+        for x, y in DataLoader(rows(40), batch_size=8):
+            torch.autograd.grad(loss_on(x, y), list(model.parameters()))
+    """),
+    "a loader whose batches itertools.cycle has cached": (20, None, """
+        from itertools import cycle, islice
+        optimizer = sgd()
+        for x, y in islice(cycle(DataLoader(rows(40), batch_size=8)), 20): train_on(x, y, optimizer)
+    """),
+    "a loader in a prefetch thread, for validation too": (14, 100, """
+        import queue
+        def prefetch(loader):
+            ready = queue.Queue(3)
+            def fill():
+                for batch in loader: ready.put(batch)
+                ready.put(None)
+            threading.Thread(target=fill).start()
+            return iter(ready.get, None)
+        optimizer = sgd()
+        for _ in range(2):
+            for x, y in prefetch(DataLoader(rows(50), batch_size=8)): train_on(x, y, optimizer)
+            with torch.no_grad():
+                for x, y in prefetch(DataLoader(rows(30), batch_size=5)): loss_on(x, y)
+    """),
+    "a loader inside a dataset": (3, 12, """
+        class Outer(Dataset):
+            def __len__(self): return 12
+            def __getitem__(self, index): return next(iter(DataLoader(rows(9), batch_size=None)))
+        optimizer = sgd()
+        for x, y in DataLoader(Outer(), batch_size=4): train_on(x, y, optimizer)
+    """),
+    "persistent forked workers, and a collate function that puts time first": (8, 200, """
+        def collate(items): return [torch.stack(column, 1) for column in zip(*items)]
+        loader = DataLoader(rows(100), 32, num_workers=2, persistent_workers=True, collate_fn=collate)
+        optimizer = sgd()
+        for _ in range(2):
+            for x, y in loader: train_on(x.T, y.T, optimizer)
+    """),
+    "training on another thread": (5, 40, """
+        def fit():
+            optimizer = sgd()
+            for x, y in DataLoader(rows(40), batch_size=8): train_on(x, y, optimizer)
+        thread = threading.Thread(target=fit); thread.start(); thread.join()
+    """),
+    "10,000 steps at full speed": (10_000, 20_000, """
+        optimizer = sgd()
+        for x, y in DataLoader(rows(20_000), batch_size=2): train_on(x, y, optimizer)
+    """),
+    "steps ended by hand, each of several updates": (3, 96, """
+        optimizer = sgd()
+        for index, (x, y) in enumerate(DataLoader(rows(96), batch_size=8), 1):
+            train_on(x, y, optimizer)
+            if index % 4 == 0: gpuwatch.step()
+    """),
+    "batches() around a list and around a loader": (8, 64, """
+        optimizer, loader = sgd(), DataLoader(rows(32), batch_size=8)
+        for source in (list(loader), loader):
+            assert len(gpuwatch.batches(source)) == 4
+            for x, y in gpuwatch.batches(source): train_on(x, y, optimizer)
+    """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("shape", LOOPS)
+def test_counts(box, shape):
+    steps, samples, script = LOOPS[shape]
+    report = box.train(script)
+    assert (report["steps"], report["samples"], report["notes"]) == (steps, samples, [])
+    assert report["time_s"]["forward"] > 0 < report["time_s"]["backward"]
+    assert sum(report["time_s"].values()) == pytest.approx(report["wall_s"], rel=1e-6)
+
+
+def test_every_one_of_10000_steps_is_recorded(box):
+    box.train(LOOPS["10,000 steps at full speed"][2])
+    history = load(next(box.runs.iterdir())).lead.steps
+    assert (history.whole.steps, history.whole.samples) == (10_000, 20_000)
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_that_import_the_script_again_are_not_runs(box, method):
+    script = f"""
+        optimizer = sgd()
+        if __name__ == "__main__":
+            loader = DataLoader(rows(100), 32, num_workers=2, multiprocessing_context="{method}")
+            for x, y in loader: train_on(x, y, optimizer)
+    """
+    result = box.python(script, prelude=TORCH_PRELUDE)
+    assert result.stderr.count("gpuwatch:") == 2
+    assert [run["steps"] for run in box.json("runs")["runs"]] == [4]
+    assert box.report()["samples"] == 100
+
+
+def test_tokens(box):
+    report = box.train("""
+        texts = [{"input_ids": torch.ones(4), "attention_mask": torch.arange(4) < n % 4 + 1} for n in range(10)]
+        for batch in DataLoader(texts, batch_size=4): model(batch["input_ids"]).sum().backward()
+    """)
+    assert (report["samples"], report["tokens"]) == (10, 23)
+
+
+def test_an_optimizer_made_before_watch_is_seen(box):
+    script = """
+        import torch, gpuwatch
+        weight = torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        gpuwatch.watch()
+        for _ in range(3):
+            weight.sum().backward(); weight.sum().backward(); optimizer.step()
+    """
+    assert box.python(script).returncode == 0
+    assert box.report()["steps"] == 3
+
+
+def test_the_ranks_of_torchrun_are_one_run(box):
+    script = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(model)
+        optimizer = sgd()
+        for x, y in DataLoader(rows(40), batch_size=8): train_on(x, y, optimizer)
+        dist.destroy_process_group()
+    """
+    path = box.write(script, prelude=TORCH_PRELUDE.replace("gpuwatch.watch()", ""))
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    result = box.gpuwatch("run", "--", sys.executable, *launcher, path, GLOO_SOCKET_IFNAME="lo")
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("gpuwatch:") == 2
+    assert len(box.json("runs")["runs"]) == 1
+    report = box.report()
+    assert (report["steps"], report["samples"], len(report["ranks"])) == (5, 80, 2)

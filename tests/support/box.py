@@ -1,0 +1,158 @@
+"""A user's machine in miniature: a folder of scripts, a run folder, and the processes started there."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+from support.terminal import Terminal
+
+GPUWATCH = [sys.executable, "-m", "gpuwatch_tui"]
+TORCH_PRELUDE = """\
+import gc, os, sys, time, threading
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+import gpuwatch
+gpuwatch.watch()
+torch.manual_seed(0)
+torch.set_num_threads(1)
+model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+def sgd(): return torch.optim.SGD(model.parameters(), lr=0.01)
+def rows(count): return TensorDataset(torch.randn(count, 4), torch.randn(count, 1))
+def loss_on(x, y): return (model(x) - y).pow(2).mean()
+def train_on(x, y, optimizer):
+    optimizer.zero_grad(); loss_on(x, y).backward(); optimizer.step()
+"""
+
+
+def wait_for(condition, what="a condition", timeout_s=float(os.environ.get("W", 90))):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Box:
+    def __init__(self, folder, forkserver):
+        self.folder = folder
+        self.runs = folder / "runs"
+        self.variables = {"GPUWATCH_DIR": str(self.runs)}
+        self._forkserver = forkserver
+        self._started = []
+
+    def environment(self, **more):
+        inherited = {k: v for k, v in os.environ.items() if "GPUWATCH" not in k and k != "NO_COLOR"}
+        plain = {"LC_ALL": "C.UTF-8", "TERM": "xterm-256color", "OMP_NUM_THREADS": "1"}
+        plain["PYTHONPATH"] = str(Path(__file__).parent.parent)
+        return inherited | plain | self.variables | more
+
+    def write(self, source, name="train.py", prelude=""):
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(prelude + textwrap.dedent(source))
+        return str(path)
+
+    def line(self, marker, name="train.py"):
+        lines = (self.folder / name).read_text().splitlines()
+        return next(number for number, text in enumerate(lines, 1) if marker in text)
+
+    def train(self, source, code=0):
+        """Runs a torch script to its end, and returns the run's report."""
+        output, errors = self.folder / "stdout", self.folder / "stderr"
+        request = {
+            "script": self.write(source, prelude=TORCH_PRELUDE),
+            "variables": self.variables,
+            "output": str(output),
+            "errors": str(errors),
+        }
+        server = self._forkserver()
+        print(json.dumps(request), file=server.stdin, flush=True)
+        returned = int(server.stdout.readline())
+        self.stdout, self.stderr = output.read_text(), errors.read_text()
+        assert returned == code, self.stderr
+        return self.report()
+
+    def run(self, *command, **variables):
+        return subprocess.run(
+            command,
+            env=self.environment(**variables),
+            cwd=self.folder,
+            capture_output=True,
+            text=True,
+            stdin=subprocess.DEVNULL,
+        )
+
+    def python(self, source, *arguments, prelude="", **variables):
+        return self.run(
+            sys.executable, self.write(source, prelude=prelude), *arguments, **variables
+        )
+
+    def start(self, *command, **variables):
+        process = subprocess.Popen(
+            command,
+            env=self.environment(**variables),
+            cwd=self.folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        self._started.append(process)
+        return process
+
+    def start_python(self, source, name="train.py", prelude="", **variables):
+        return self.start(sys.executable, self.write(source, name, prelude), **variables)
+
+    def terminal(self, *arguments, size=(80, 24), controlling=True, **variables):
+        environment = self.environment(**variables)
+        terminal = Terminal([*GPUWATCH, *arguments], environment, size, controlling)
+        self._started.append(terminal.process)
+        return terminal
+
+    def gpuwatch(self, *arguments, **variables):
+        return self.run(*GPUWATCH, *arguments, **variables)
+
+    def json(self, *arguments):
+        result = self.gpuwatch(*arguments, "--json")
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def report(self, *run):
+        return self.json("report", *run)
+
+    def wait_for_steps(self, steps, runs=1):
+        def reached():
+            listed = [run for run in self.json("runs")["runs"] if run["steps"] >= steps]
+            return listed if len(listed) >= runs else None
+
+        return wait_for(reached, f"{steps} steps")
+
+    def wait_for_finding(self, kind):
+        def found():
+            runs = self.json("--once")["runs"]
+            return next((f for run in runs for f in run["findings"] if f["kind"] == kind), None)
+
+        return wait_for(found, kind)
+
+    def close(self):
+        for process in self._started:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # each leads a group of its own
+            process.communicate()

@@ -1,0 +1,26 @@
+"""Imports torch once, then runs each script that it is given in a fork, to save seconds a test."""
+
+import json
+import os
+import runpy
+import sys
+
+import torch
+import torch._dynamo  # every optimizer imports it
+
+torch.set_num_threads(1)
+
+while line := sys.stdin.readline():
+    request = json.loads(line)
+    if (pid := os.fork()) == 0:
+        output = os.open(request["output"], os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        errors = os.open(request["errors"], os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        os.dup2(output, 1)
+        os.dup2(errors, 2)
+        os.environ.update(request["variables"])
+        os.chdir(os.path.dirname(request["script"]))
+        sys.argv = [request["script"]]
+        sys.orig_argv = ["python", request["script"]]
+        runpy.run_path(request["script"], run_name="__main__")
+        break
+    print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
