@@ -1,6 +1,7 @@
 """The share of a core that gpuwatch's threads take, beside a training loop with 20 ms steps."""
 
 import argparse
+import contextlib
 import os
 import sys
 import tempfile
@@ -20,9 +21,12 @@ def cpu_by_thread() -> dict[str, float]:
     names = {thread.native_id: thread.name for thread in threading.enumerate()}
     used: dict[str, float] = {}
     for task in Path("/proc/self/task").iterdir():
-        name = names.get(int(task.name)) or (task / "comm").read_text().strip()
-        if name.startswith(("gpuwatch", "ZMQ")):
-            used[name] = used.get(name, 0) + int((task / "schedstat").read_text().split()[0]) / 1e9
+        with contextlib.suppress(OSError):  # it has just ended
+            name = names.get(int(task.name)) or (task / "comm").read_text().strip()
+            if name.startswith(("gpuwatch", "ZMQ")):
+                used[name] = (
+                    used.get(name, 0) + int((task / "schedstat").read_text().split()[0]) / 1e9
+                )
     return used
 
 
@@ -50,7 +54,9 @@ def main() -> int:
     print(f"{'thread':28}{'first 10 s':>12}{'after':>8}")
     for name in steady:
         print(f"{name:28}{early.get(name, 0):12.2%}{steady[name]:8.2%}")
-    print(f"{'all; the target is under 1%':28}{sum(early.values()):12.2%}{sum(steady.values()):8.2%}")
+    print(
+        f"{'all; the target is under 1%':28}{sum(early.values()):12.2%}{sum(steady.values()):8.2%}"
+    )
     return int(sum(steady.values()) >= 0.01)
 
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpuwatch.timeline.detector import Detector
 from gpuwatch.timeline.feeds import Feed
 from support.loops import MS, Loop
 
@@ -98,33 +99,46 @@ def test_the_first_start_of_workers_is_start_up_and_later_ones_are_data(loop):
     assert loop.progress().worker_start_ns == 400 * MS
 
 
-FEEDS = st.integers(0, 2)
 EVENTS = st.one_of(
-    st.tuples(st.just("fetch"), FEEDS, st.sampled_from([8, None])),
+    st.tuples(st.just("fetch"), st.integers(0, 2), st.sampled_from([8, 3, None])),
     st.tuples(st.sampled_from(["wait", "forward", "infer", "backward", "update"])),
     st.tuples(st.sampled_from(["open", "close"]), st.sampled_from(["eval", "data", "mine"])),
-    st.tuples(st.sampled_from(["collect", "by hand", "read"])),
+    st.tuples(st.sampled_from(["collect", "by hand", "read", "second optimizer"])),
+    st.tuples(st.just("usual"), st.integers(4, 15)),
 )
+SCRIPTS = st.lists(st.tuples(EVENTS, st.integers(0, 4)), max_size=30)
 
 
-@settings(max_examples=500)
-@given(st.lists(st.tuples(EVENTS, st.integers(0, 50)), max_size=40))
-def test_phases_sum_to_the_wall_time_whatever_the_script_does(events):
-    loop, feeds = Loop(), [Feed(), Feed(), Feed(starts_workers=True)]
-    for (kind, *details), ms in [*events, (("read",), 0)]:
+def play(loop, script):
+    feeds = [loop.feed, Feed(), Feed(starts_workers=True)]
+    for (kind, *details), ms in [*script, (("read",), 0)]:
         if kind == "fetch":
             loop.fetch(ms, feeds[details[0]], details[1])
+        elif kind == "usual":  # some whole steps, and then part of one
+            for part in ([loop.fetch, loop.forward, loop.backward, loop.update] * 4)[: details[0]]:
+                part(ms)
         elif kind == "open":
             loop.detector.span_began(details[0])
         elif kind == "close":
-            loop.detector.span_ended()
+            if loop.detector.phases.span:
+                loop.detector.span_ended()
         elif kind == "collect":
             loop.detector.collected(ms * MS)
         elif kind == "by hand":
             loop.detector.step_by_hand(None, None)
+        elif kind == "second optimizer":
+            loop.update(ms, optimizer=2)
         elif kind == "read":
             times = loop.progress().time_ns
             assert sum(times.values()) == loop.now_ns
             assert all(spent >= 0 for spent in times.values())
         else:
             getattr(loop, kind)(ms)
+    loop.detector.finish()
+    return loop.progress(), loop.records
+
+
+@settings(max_examples=1000)
+@given(SCRIPTS)
+def test_phases_always_sum_to_the_wall_time_and_the_short_cut_changes_nothing(script):
+    assert play(Loop(), script) == play(Loop(Detector), script)

@@ -1,16 +1,16 @@
 """Drives the real timeline with a clock that the test moves by hand."""
 
-from gpuwatch.timeline.detector import Detector
 from gpuwatch.timeline.feeds import Feed
+from gpuwatch.timeline.stride import StridingDetector
 from gpuwatch.timeline.tally import Tally
 
 MS = 1_000_000
 
 
 class Loop:
-    def __init__(self):
+    def __init__(self, detector=StridingDetector):
         self.now_ns = 0
-        self.detector = Detector(lambda: self.now_ns)
+        self.detector = detector(lambda: self.now_ns)
         self.detector.has_optimizer = True
         self.tally = Tally(self.detector)
         self.feed = Feed()

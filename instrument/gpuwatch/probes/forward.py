@@ -5,12 +5,11 @@ hooks would do the same, but they break compiled graphs, `jit.script` and `torch
 """
 
 import functools
-import sys
 from typing import Any, Final
 
 from gpuwatch.probes import guard
 from gpuwatch.probes.guard import guarded, uncompiled
-from gpuwatch.stacks.sites import walk
+from gpuwatch.stacks.capture import stack_of
 
 PROBE: Final = "the model probe"
 _LOCATE_EVERY_STEPS: Final = 256
@@ -48,9 +47,9 @@ def _called(module: Any, with_grad: bool) -> bool:
     session = guard.session
     is_inference = session.detector.model_called(id(module), module.training, with_grad)
     phases = session.phases
-    is_due = not phases.fed and phases.steps % _LOCATE_EVERY_STEPS < 2
-    if is_due and with_grad and not phases.awaits_forward and session.publisher is not None:
-        session.publisher.profile.forward_call = walk(sys._getframe())
+    is_due = not phases.fed and with_grad and phases.steps % _LOCATE_EVERY_STEPS < 2
+    if is_due and not phases.awaits_forward and session.publisher is not None:
+        session.publisher.profile.forward_call = stack_of(session.detector.thread)
     return is_inference
 
 

@@ -9,6 +9,7 @@ from gpuwatch.session.session import Session
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Set by watch() before any probe is installed, and replaced in a forked child.
@@ -43,9 +44,8 @@ def guarded(probe: str) -> Callable[[Callable[P, R]], Callable[P, R | None]]:
             compiler = _swap_compiler(None)
             try:
                 return handler(*arguments, **options)
-            except Exception as error:  # noqa: BLE001 - the one guard
-                session.turn_off(probe, error)
-                session.detector.recover()
+            except Exception as error:  # noqa: BLE001 - the edge
+                _fail(probe, error)
                 return None
             finally:
                 if compiler is not None:
@@ -54,6 +54,56 @@ def guarded(probe: str) -> Callable[[Callable[P, R]], Callable[P, R | None]]:
         return guard
 
     return decorate
+
+
+def timed(
+    probe: str,
+    original: Callable[..., Any],
+    began: Callable[[tuple[Any, ...], dict[str, Any]], T | None],
+    ended: Callable[[T, Any, BaseException | None], None],
+) -> Callable[..., Any]:
+    """Wraps a call in two handlers. If `began` gives a token, `ended` gets it, with the result or
+    the exception. They are guarded in line, since each step pays for every frame here."""
+
+    @functools.wraps(original)
+    @uncompiled
+    def call(*arguments: Any, **options: Any) -> Any:
+        if is_being_traced() or probe in session.off:
+            return original(*arguments, **options)
+        token = result = raised = None
+        compiler = _swap_compiler(None)
+        try:
+            token = began(arguments, options)
+        except Exception as error:  # noqa: BLE001 - the edge
+            _fail(probe, error)
+        finally:
+            if compiler is not None:
+                _swap_compiler(compiler)
+        try:
+            result = original(*arguments, **options)
+            return result  # noqa: RET504 - `ended` needs it
+        except BaseException as error:
+            raised = error
+            raise
+        finally:
+            if token is not None:
+                if compiler is not None:
+                    _swap_compiler(None)
+                try:
+                    ended(token, result, raised)
+                except Exception as error:  # noqa: BLE001 - the edge
+                    _fail(probe, error)
+                finally:
+                    raised = None  # or this frame and its traceback would keep each other alive
+                    if compiler is not None:
+                        _swap_compiler(compiler)
+
+    return call
+
+
+def _fail(probe: str, error: Exception) -> None:
+    session.turn_off(probe, error)
+    session.detector.recover()
 
 
 def uncompiled(function: F) -> F:

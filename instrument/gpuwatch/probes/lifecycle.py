@@ -6,7 +6,16 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from gpuwatch.probes import backward, collector, forward, guard, loader, optimizer, pauses
+from gpuwatch.probes import (
+    backward,
+    collector,
+    forward,
+    guard,
+    loader,
+    optimizer,
+    pauses,
+    torch_state,
+)
 from gpuwatch.probes.guard import guarded, uncompiled
 from gpuwatch.probes.imports import when_imported
 from gpuwatch.session.session import Session
@@ -62,6 +71,7 @@ def _forked() -> None:
     guard.session.detector.has_optimizer = parent.detector.has_optimizer
     parent.signal_notes.silence()
     switching.restore()
+    torch_state.next_look_ns = 0
 
 
 @guarded("finishing")

@@ -1,19 +1,19 @@
 """Times the waits for a DataLoader, or for any iterable, and counts what each batch holds."""
 
-import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Final
 
 from gpuwatch.probes import guard
-from gpuwatch.probes.guard import guarded, opaque, uncompiled
+from gpuwatch.probes.guard import guarded, opaque, timed
 from gpuwatch.records.structs import Loader, clean_text
 from gpuwatch.stacks.workers import SampledInit
 from gpuwatch.timeline.batch_size import count_samples, count_tokens
 from gpuwatch.timeline.feeds import Feed
 
 PROBE: Final = "the loader probe"
-_NO_BATCH: Final = object()
+COUNTING: Final = "counting samples"
+_BATCHES_SEARCHED: Final = 100  # for token ids, before a pass is taken to have none
 
 
 class _Pass(Feed):
@@ -21,86 +21,20 @@ class _Pass(Feed):
 
     batch_size: int | None = None  # only where a custom collate function may hide it
     items: int | None = None
-
-    def size_of(self, batch: Any) -> tuple[int | None, int | None]:
-        drawn = None
-        if self.batch_size is not None and self.items is not None:
-            drawn = min(self.batch_size, self.items - self.fetches * self.batch_size)
-        return _count(batch, drawn if drawn and drawn > 0 else None, self.batch_size) or (
-            None,
-            None,
-        )
-
-
-@guarded("counting samples")
-def _count(batch: Any, drawn: int | None, limit: int | None) -> tuple[int | None, int | None]:
-    return count_samples(batch, drawn, limit), count_tokens(batch)
+    may_hold_tokens = True
 
 
 @guarded(PROBE)
 def install(torch: Any) -> None:
     module = torch.utils.data.dataloader
-    loader_class, iterator_class = module.DataLoader, module._BaseDataLoaderIter
-    original_iter, original_next = loader_class.__iter__, iterator_class.__next__
-
-    @opaque
-    @functools.wraps(original_iter)
-    @uncompiled
-    def timed_iter(loader: Any) -> Any:
-        feed = _pass_began(loader)
-        iterator = None
-        try:
-            iterator = original_iter(loader)
-        finally:
-            if feed is not None:
-                _pass_ready(feed, loader, iterator)
-        return iterator
-
-    @opaque
-    @functools.wraps(original_next)
-    @uncompiled
-    def timed_next(iterator: Any) -> Any:
-        return _timed_fetch(iterator, original_next, iterator)
-
-    loader_class.__iter__, iterator_class.__next__ = timed_iter, timed_next
+    loader, iterator = module.DataLoader, module._BaseDataLoaderIter
+    loader.__iter__ = opaque(timed(PROBE, loader.__iter__, _pass_began, _pass_ready))
+    iterator.__next__ = opaque(timed(PROBE, iterator.__next__, _fetch_began, _fetch_ended))
 
 
-@uncompiled
-def _timed_fetch(owner: Any, fetch: Callable[[Any], Any], source: Any) -> Any:
-    feed = _fetch_began(owner)
-    if feed is None:
-        return fetch(source)
-    try:
-        batch = fetch(source)
-    except BaseException as error:
-        _fetch_ended(feed, _NO_BATCH, isinstance(error, StopIteration))
-        raise
-    _fetch_ended(feed, batch, False)
-    return batch
-
-
-class TimedIterator:
-    def __init__(self, iterator: Iterator[Any]) -> None:
-        self._iterator = iterator
-        # A DataLoader's iterator knows more about its batches than their shapes tell.
-        self._gpuwatch_pass = getattr(iterator, "_gpuwatch_pass", None)
-
-    def __iter__(self) -> "TimedIterator":
-        return self
-
-    @uncompiled
-    def __next__(self) -> Any:
-        return _timed_fetch(self, next, self._iterator)
-
-
-def _grad_enabled() -> bool:
-    is_enabled = getattr(sys.modules.get("torch"), "is_grad_enabled", None)
-    return is_enabled is None or bool(is_enabled())
-
-
-@guarded(PROBE)
-def _pass_began(loader: Any) -> _Pass | None:
+def _pass_began(arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[_Pass, Any] | None:
     guard.wake()
+    loader = arguments[0]
     feed = _describe(loader)
     if not guard.session.detector.fetch_began(feed, _grad_enabled()):
         return None
@@ -108,7 +42,7 @@ def _pass_began(loader: Any) -> _Pass | None:
     if feed.starts_workers and publisher is not None and publisher.inbox is not None:
         inbox = str(publisher.inbox.path)
         loader.worker_init_fn = SampledInit(loader.worker_init_fn, inbox, loader.num_workers)
-    return feed
+    return feed, loader
 
 
 def _describe(loader: Any) -> _Pass:
@@ -136,8 +70,8 @@ def _describe(loader: Any) -> _Pass:
     return feed
 
 
-@guarded(PROBE)
-def _pass_ready(feed: _Pass, loader: Any, iterator: Any) -> None:
+def _pass_ready(token: tuple[_Pass, Any], iterator: Any, raised: BaseException | None) -> None:
+    feed, loader = token
     if isinstance(loader.worker_init_fn, SampledInit):
         loader.worker_init_fn = loader.worker_init_fn.original
     guard.session.detector.fetch_ended(feed, None)
@@ -145,18 +79,49 @@ def _pass_ready(feed: _Pass, loader: Any, iterator: Any) -> None:
         iterator._gpuwatch_pass = feed
 
 
-@guarded(PROBE)
-def _fetch_began(iterator: Any) -> _Pass | None:
-    feed: _Pass | None = getattr(iterator, "_gpuwatch_pass", None)
+def _fetch_began(arguments: tuple[Any, ...], options: dict[str, Any]) -> _Pass | None:
+    feed: _Pass | None = getattr(arguments[0], "_gpuwatch_pass", None)
     if feed is None:
         guard.wake()
-        feed = iterator._gpuwatch_pass = _Pass()
-    return (
-        feed if guard.session.detector.fetch_began(feed, feed.trained or _grad_enabled()) else None
-    )
+        feed = arguments[0]._gpuwatch_pass = _Pass()
+    with_grad = feed.trained or _grad_enabled()
+    return feed if guard.session.detector.fetch_began(feed, with_grad) else None
 
 
-@guarded(PROBE)
-def _fetch_ended(feed: _Pass, batch: Any, finished: bool) -> None:
-    size = None if batch is _NO_BATCH else feed.size_of(batch)
-    guard.session.detector.fetch_ended(feed, size, finished)
+def _fetch_ended(feed: _Pass, batch: Any, raised: BaseException | None) -> None:
+    session = guard.session
+    if raised is not None:
+        session.detector.fetch_ended(feed, None, finished=isinstance(raised, StopIteration))
+        return
+    drawn = None
+    if feed.items is not None and feed.batch_size is not None:
+        drawn = max(0, min(feed.batch_size, feed.items - feed.fetches * feed.batch_size)) or None
+    try:
+        tokens = count_tokens(batch) if feed.may_hold_tokens else None
+        size = count_samples(batch, drawn, feed.batch_size), tokens
+        if tokens is None and feed.fetches == _BATCHES_SEARCHED:
+            feed.may_hold_tokens = session.detector.feeds.saw_tokens
+    except Exception as error:  # noqa: BLE001 - a batch's own methods can raise anything
+        session.turn_off(COUNTING, error)
+        size = None, None
+    session.detector.fetch_ended(feed, size)
+
+
+def _grad_enabled() -> bool:
+    is_enabled = getattr(sys.modules.get("torch"), "is_grad_enabled", None)
+    return is_enabled is None or bool(is_enabled())
+
+
+class TimedIterator:
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._iterator = iterator
+        # A DataLoader's iterator knows more about its batches than their shapes tell.
+        self._gpuwatch_pass = getattr(iterator, "_gpuwatch_pass", None)
+
+    def __iter__(self) -> "TimedIterator":
+        return self
+
+    def _next(self) -> Any:
+        return next(self._iterator)
+
+    __next__ = timed(PROBE, _next, _fetch_began, _fetch_ended)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 from gpuwatch.probes import guard
-from gpuwatch.probes.guard import guarded, opaque, uncompiled
+from gpuwatch.probes.guard import guarded, opaque, timed, uncompiled
 
 PROBE: Final = "the optimizer probe"
 
@@ -61,30 +61,16 @@ def _wrap_step(kind: Any) -> None:
 
 
 def _timed(original: Callable[..., Any], key: int | None = None) -> Callable[..., Any]:
-    @opaque
-    @functools.wraps(original)
-    @uncompiled
-    def step(*arguments: Any, **options: Any) -> Any:
-        if guard.is_being_traced() or not _began():
-            return original(*arguments, **options)
-        succeeded = False
-        try:
-            loss = original(*arguments, **options)
-            succeeded = True
-        finally:
-            _ended(key or id(arguments[0]), succeeded)
-        return loss
+    def began(arguments: tuple[Any, ...], options: dict[str, Any]) -> int | None:
+        session = guard.session
+        if session.dormant:
+            guard.wake()
+        return (key or id(arguments[0])) if session.detector.update_began() else None
 
+    step = opaque(timed(PROBE, original, began, _ended))
     step._gpuwatch_timed = True  # type: ignore[attr-defined]
     return step
 
 
-@guarded(PROBE)
-def _began() -> bool:
-    guard.wake()
-    return guard.session.detector.update_began()
-
-
-@guarded(PROBE)
-def _ended(optimizer: int, succeeded: bool) -> None:
-    guard.session.detector.update_ended(optimizer, succeeded)
+def _ended(optimizer: int, loss: Any, raised: BaseException | None) -> None:
+    guard.session.detector.update_ended(optimizer, raised is None)

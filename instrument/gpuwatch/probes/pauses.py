@@ -1,11 +1,11 @@
 """Times checkpoints and compilation."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, Final
 
 from gpuwatch.probes import guard
-from gpuwatch.probes.guard import guarded, opaque, uncompiled
+from gpuwatch.probes.guard import guarded, opaque, timed, uncompiled
+from gpuwatch.timeline.detector import Detector
 
 CHECKPOINT_PROBE: Final = "the checkpoint probe"
 COMPILE_PROBE: Final = "the compile probe"
@@ -24,38 +24,23 @@ SAVERS: Final = {
 def install_savers(module: Any) -> None:
     for name in SAVERS[module.__name__]:
         if hasattr(module, name):
-            setattr(module, name, _timed_saver(getattr(module, name)))
+            save = timed(CHECKPOINT_PROBE, getattr(module, name), _saving_began, _saving_ended)
+            setattr(module, name, opaque(save))
     if module.__name__ == "torch":
         module.serialization.save = module.save
 
 
-def _timed_saver(original: Callable[..., Any]) -> Callable[..., Any]:
-    @opaque
-    @functools.wraps(original)
-    @uncompiled
-    def save(*arguments: Any, **options: Any) -> Any:
-        # Pickling a tensor, as a queue or `broadcast_object` does, goes through the old format.
-        is_pickling = options.get("_use_new_zipfile_serialization") is False and hasattr(
-            arguments[1] if len(arguments) > 1 else None, "getvalue"
-        )
-        if is_pickling or not _saving_began():
-            return original(*arguments, **options)
-        try:
-            return original(*arguments, **options)
-        finally:
-            _saving_ended()
-
-    return save
+def _saving_began(arguments: tuple[Any, ...], options: dict[str, Any]) -> Detector | None:
+    # Pickling a tensor, as a queue or `broadcast_object` does, writes the old format to memory.
+    is_old_format = options.get("_use_new_zipfile_serialization") is False
+    if is_old_format and len(arguments) > 1 and hasattr(arguments[1], "getvalue"):
+        return None
+    detector = guard.session.detector
+    return detector if detector.span_began("checkpoint", automatic=True) else None
 
 
-@guarded(CHECKPOINT_PROBE)
-def _saving_began() -> bool:
-    return guard.session.detector.span_began("checkpoint", automatic=True)
-
-
-@guarded(CHECKPOINT_PROBE)
-def _saving_ended() -> None:
-    guard.session.detector.span_ended()
+def _saving_ended(detector: Detector, result: Any, raised: BaseException | None) -> None:
+    detector.span_ended()
 
 
 @guarded(COMPILE_PROBE)

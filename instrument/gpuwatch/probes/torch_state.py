@@ -43,27 +43,27 @@ class CudaDevice:
 class _Seen:
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.next_ns = 0
         self.settings: TorchSettings | None = None
         self.device: CudaDevice | None = None
 
 
 _seen: _Seen | None = None
-
-
-def look(roots: Any) -> None:
-    global _seen
-    session = guard.session
-    if _seen is None or _seen.session is not session:
-        _seen = _Seen(session)
-        session.describe_environment()  # again, now that the script has imported what it uses
-    if session.phases.moved_ns >= _seen.next_ns:
-        _seen.next_ns = session.phases.moved_ns + _PERIOD_NS
-        _look_at_settings(_seen)
-        _look_at_device(_seen, roots[0])
+next_look_ns = 0
 
 
 @guarded("the settings probe")
+def look(roots: Any) -> None:
+    global _seen, next_look_ns
+    guard.wake()
+    session = guard.session
+    next_look_ns = session.phases.moved_ns + _PERIOD_NS
+    if _seen is None or _seen.session is not session:
+        _seen = _Seen(session)
+        session.describe_environment()  # again, now that the script has imported what it uses
+    _look_at_settings(_seen)
+    _look_at_device(_seen, roots[0])
+
+
 def _look_at_settings(seen: _Seen) -> None:
     torch = sys.modules["torch"]
     settings = TorchSettings(
@@ -82,10 +82,11 @@ def _look_at_device(seen: _Seen, loss: Any) -> None:
         uuid = getattr(cuda.get_device_properties(seen.device.index), "uuid", None)
         if uuid is not None and session.claim is not None:
             session.claim.uuids = {str(uuid).lower()}
+        session.detector.break_stride()
         session.phases.clock = DeviceClock(
             session.detector.ledger,
             seen.device,
-            session.detector.now_ns,
+            session.detector.clock_ns,
             on_failure=lambda error: session.turn_off(DEVICE_TIMING, error),
         )
     if seen.device is not None and seen.device.usable():
@@ -96,7 +97,7 @@ def _look_at_device(seen: _Seen, loss: Any) -> None:
 def _look_at_allocator(session: Session, cuda: Any, index: int) -> None:
     if stats := cuda.memory_stats_as_nested_dict(index):
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-        t_ns = session.phases.moved_ns
+        t_ns = session.detector.now_ns()
         session.emit(
             AllocatorSample(t_ns, allocated["current"], reserved["current"], allocated["peak"])
         )

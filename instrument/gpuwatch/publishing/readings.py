@@ -16,7 +16,7 @@ from gpuwatch.timeline.detector import Detector
 
 _PERIOD_S: Final = 1.0
 _EARLY_PERIOD_S: Final = 0.5  # a short run needs enough samples too
-_EARLY_NS: Final = 10_000_000_000
+_EARLY_NS: Final = 8_000_000_000
 _LONGEST_SEARCH_PERIOD_S: Final = 60.0
 
 

@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-from time import perf_counter_ns
 from typing import TYPE_CHECKING, Final
 
 from gpuwatch import settings
@@ -11,9 +10,9 @@ from gpuwatch.notices import say
 from gpuwatch.records import places
 from gpuwatch.records.structs import AnyRecord, End, ProbeOff, Progress, Start, clean_text
 from gpuwatch.session import ending, environment, identity
-from gpuwatch.timeline.detector import Detector
 from gpuwatch.timeline.device_clock import DeviceClock
 from gpuwatch.timeline.scalars import ScalarBoard
+from gpuwatch.timeline.stride import StridingDetector
 
 if TYPE_CHECKING:
     from gpuwatch.publishing.publisher import Publisher
@@ -24,8 +23,7 @@ _MAX_NAME: Final = 200
 
 class Session:
     def __init__(self, name: str | None) -> None:
-        began_ns = perf_counter_ns()
-        self.detector = Detector(lambda: perf_counter_ns() - began_ns)
+        self.detector = StridingDetector()
         self.phases = self.detector.phases
         self.scalars = ScalarBoard()
         self.given_name = name

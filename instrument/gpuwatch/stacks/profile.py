@@ -8,17 +8,18 @@ from typing import Final
 from gpuwatch.hardware.processes import child_pids
 from gpuwatch.records.structs import AnyRecord, Lines, Site, SiteTime, Stack, Stacks
 from gpuwatch.stacks import switching
+from gpuwatch.stacks.capture import RawStack, stack_of
 from gpuwatch.stacks.sampling import Sample, StackSampler, is_off_cpu
-from gpuwatch.stacks.sites import Located, RawStack, comes_before, places, stack_of
+from gpuwatch.stacks.sites import Located, comes_before, places
 from gpuwatch.stacks.workers import WorkerReport
 from gpuwatch.timeline.detector import Detector
 from gpuwatch.timeline.ledger import DATA, EVAL, FORWARD, GAP, GC
 from gpuwatch.timeline.tally import Tally
 
 # Faster at first, so that a run of a few seconds has enough samples too.
-_EARLY_PERIOD_S: Final = 1 / 33
-_EARLY_SAMPLES: Final = 200
-_PERIOD_S: Final = 1 / 15
+_EARLY_PERIOD_S: Final = 1 / 30
+_EARLY_SAMPLES: Final = 120
+_PERIOD_S: Final = 1 / 10
 _STARTUP_PERIOD_S: Final = 0.1
 _MAX_SITES: Final = 4096
 _WORKER_SILENCE_S: Final = 3.0

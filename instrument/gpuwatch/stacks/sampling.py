@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
-from gpuwatch.stacks.sites import Located, RawStack, locate, stack_of
+from gpuwatch.stacks.capture import RawStack, stack_of
+from gpuwatch.stacks.sites import Located, locate
 from gpuwatch.stacks.switching import SwitchInterval, cpu_ns
 
 _MAX_KNOWN_STACKS: Final = 4096

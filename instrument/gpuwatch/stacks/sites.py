@@ -7,15 +7,12 @@ import re
 import sys
 from itertools import islice
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Final, NamedTuple
 
 from gpuwatch.records.structs import Place, Role, clean_text
+from gpuwatch.stacks.capture import RawStack
 
-# Innermost first: code, instruction offset. Never frames, which would keep tensors alive.
-RawStack = tuple[tuple[CodeType, int], ...]
-
-_MAX_DEPTH: Final = 200
 _OWN_FOLDER: Final = str(Path(__file__).parent.parent) + os.sep
 _STANDARD_LIBRARY: Final = os.path.dirname(os.__file__) + os.sep
 _INSTALLED: Final = re.compile(r".*/(?:site|dist)-packages/")
@@ -44,18 +41,6 @@ class Located(NamedTuple):
     place: Place
     call: str | None
     role: Role
-
-
-def walk(frame: FrameType | None) -> RawStack:
-    stack: list[tuple[CodeType, int]] = []
-    while frame is not None and len(stack) < _MAX_DEPTH:
-        stack.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
-    return tuple(stack)
-
-
-def stack_of(thread: int) -> RawStack:
-    return walk(sys._current_frames().get(thread))
 
 
 def places(stack: RawStack) -> list[Place]:

@@ -13,8 +13,9 @@ import msgspec
 
 from gpuwatch.hardware.processes import queued_ns
 from gpuwatch.records.structs import Place, Role
+from gpuwatch.stacks.capture import RawStack
 from gpuwatch.stacks.sampling import StackSampler, is_off_cpu
-from gpuwatch.stacks.sites import Located, RawStack, places
+from gpuwatch.stacks.sites import Located, places
 from gpuwatch.threads import start_daemon
 
 _SAMPLES_PER_S: Final = 25  # shared between a loader's workers

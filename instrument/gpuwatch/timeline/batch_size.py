@@ -18,7 +18,7 @@ def count_samples(batch: Any, drawn: int | None = None, limit: int | None = None
     if drawn is None and limit is None:
         first = batch[0] if type(batch) in (list, tuple) and batch else batch
         shape = getattr(first, "shape", None)
-        if shape and not _is_list_of_samples(batch):
+        if shape and (first is batch or len(batch) <= _MAX_FIELDS):
             return int(shape[0])
     if isinstance(graphs := getattr(batch, "num_graphs", None), int):
         return graphs
@@ -73,10 +73,14 @@ def count_tokens(batch: Any) -> int | None:
     """The size of `input_ids`, less the padding that `attention_mask` marks."""
     if type(batch) in (list, tuple):
         batch = batch[0] if batch else None
-    ids = _field(batch, "input_ids")
+    ids: Any
+    mask: Any
+    if isinstance(batch, Mapping):
+        ids, mask = batch.get("input_ids"), batch.get("attention_mask")
+    else:
+        ids, mask = getattr(batch, "input_ids", None), getattr(batch, "attention_mask", None)
     if ids is None:
         return None
-    mask = _field(batch, "attention_mask")
     if isinstance(ids, list):
         if isinstance(mask, list) and mask and isinstance(mask[0], list):
             return sum(len(row) - row.count(0) for row in mask)
@@ -93,9 +97,3 @@ def count_tokens(batch: Any) -> int | None:
     for length in ids.shape:
         size *= int(length)
     return size
-
-
-def _field(batch: Any, name: str) -> Any:
-    if hasattr(batch, "keys") and not hasattr(batch, "shape") and isinstance(batch, Mapping):
-        return batch.get(name)
-    return getattr(batch, name, None)

@@ -7,7 +7,7 @@ from threading import get_ident
 from typing import Final
 
 from gpuwatch.records.structs import PAUSES, RECOUNT
-from gpuwatch.timeline.feeds import Feed, Feeds
+from gpuwatch.timeline.feeds import Feed, Feeds, Size
 from gpuwatch.timeline.ledger import COMPILE, DATA, EVAL, FORWARD, GAP, OTHER, PHASE_SLOTS, Ledger
 from gpuwatch.timeline.phases import Phases
 
@@ -18,13 +18,13 @@ _PAUSE_SLOTS: Final = frozenset(PHASE_SLOTS[name] for name in PAUSES)
 class Detector:
     """Each `…_began` says whether the event counts; only then must its `…_ended` be called."""
 
-    def __init__(self, now_ns: Callable[[], int]) -> None:
-        self.now_ns = now_ns
-        self.ledger = Ledger()
-        self.phases = Phases(self.ledger, now_ns)
+    def __init__(self, clock_ns: Callable[[], int] = time.perf_counter_ns) -> None:
+        self.clock_ns = clock_ns  # the timeline's own; records count from `began_ns` on it
+        self.began_ns = clock_ns()
+        self.ledger = Ledger(self.began_ns)
+        self.phases = Phases(self.ledger, clock_ns)
         self.feeds = Feeds()
         self.slots = dict(PHASE_SLOTS)
-        self.totals: tuple[int, int | None, int | None] = (0, None, None)  # steps, samples, tokens
         self.has_optimizer = False
         self.manual = False
         self.in_backward = False
@@ -39,6 +39,9 @@ class Detector:
         self._updated_in_backward = False
         self._adopt_thread()
 
+    def now_ns(self) -> int:
+        return self.clock_ns() - self.began_ns
+
     def _adopt_thread(self) -> None:
         self.thread = get_ident()
         self.native_thread = threading.get_native_id()
@@ -48,13 +51,16 @@ class Detector:
     def on_training_thread(self) -> bool:
         """A thread that trains takes over from one that never has, or has ended."""
         if get_ident() != self.thread:
-            if self.in_backward or not (self.phases.starting or not self._thread_object.is_alive()):
+            if self.in_backward or (not self.phases.starting and self._thread_object.is_alive()):
                 return False
             self._adopt_thread()
         return True
 
-    def _is_nested(self) -> bool:
-        return self.in_backward or self.thread in self.fetching or self.phases.span == COMPILE
+    def _trains(self) -> bool:
+        """Whether a backward pass or an update that begins here and now is training."""
+        if not self.on_training_thread() or self.in_backward or self.thread in self.fetching:
+            return False
+        return self.phases.span not in (COMPILE, EVAL)
 
     def fetch_began(self, feed: Feed, with_grad: bool = True) -> bool:
         thread = get_ident()
@@ -62,26 +68,26 @@ class Detector:
             return False  # a loader inside a dataset, or inside `batches()`
         feed.in_background = thread != self.thread or self.in_backward
         if not feed.in_background:
-            feed.evaluating |= self.phases.span == EVAL and not feed.trained
+            if self.phases.span == EVAL and not feed.trained:
+                feed.evaluating = True
             self.phases.fetch_began(feed, with_grad)
         self.fetching[thread] = feed
         return True
 
-    def fetch_ended(
-        self, feed: Feed, size: tuple[int | None, int | None] | None, finished: bool = False
-    ) -> None:
-        """`size` holds the samples and tokens of the batch, if one came."""
+    def fetch_ended(self, feed: Feed, size: Size | None, finished: bool = False) -> None:
         self.fetching.pop(get_ident(), None)
         feed.finished = finished
         if size is not None:
-            self.feeds.add(feed, *size)
+            self.feeds.add(feed, size)
         if not feed.in_background:
             self.phases.fetch_ended(feed, size is not None)
             self._fetched_since_update |= size is not None and not feed.evaluating
 
     def model_called(self, model: int, training_mode: bool, with_grad: bool) -> bool:
         """Returns True if `inference_ended` must follow."""
-        if get_ident() != self.thread or self._is_nested():
+        if get_ident() != self.thread or self.in_backward or self.thread in self.fetching:
+            return False
+        if self.phases.span == COMPILE:
             return False
         if training_mode and with_grad:
             self.phases.forward_began(model)
@@ -90,7 +96,10 @@ class Detector:
         return True
 
     def backward_began(self) -> bool:
-        if not self.on_training_thread() or self._is_nested() or self.phases.span == EVAL:
+        is_usual = get_ident() == self.thread and not (
+            self.in_backward or self.fetching or self.phases.span
+        )
+        if not is_usual and not self._trains():
             return False
         if (mistaken := self.phases.backward_began()) is not None:
             mistaken.evaluating = False
@@ -118,9 +127,8 @@ class Detector:
         if self.in_backward:
             self._updated_in_backward = True
             return False
-        if not self.on_training_thread() or self.phases.updating or self._is_nested():
-            return False
-        if self.phases.span == EVAL:
+        is_usual = get_ident() == self.thread and not (self.fetching or self.phases.span)
+        if self.phases.updating or not (is_usual or self._trains()):
             return False
         self.phases.update_began()
         return True
@@ -165,16 +173,17 @@ class Detector:
 
     def _end_step(self, samples: int, tokens: int) -> None:
         self.phases.steps += 1
-        self._count(samples, tokens)
-        self.phases.clock.close(1, samples, tokens)
-
-    def _count(self, samples: int, tokens: int) -> None:
-        feeds = self.feeds
         self._samples += samples
         self._tokens += tokens
+        self.phases.clock.close(1, samples, tokens)
+
+    @property
+    def totals(self) -> tuple[int, int | None, int | None]:
+        """Steps, samples and tokens."""
+        feeds = self.feeds
         knows_samples = self._given_samples or (feeds.saw_samples and not feeds.samples_incomplete)
         knows_tokens = self._given_tokens or (feeds.saw_tokens and not feeds.tokens_incomplete)
-        self.totals = (
+        return (
             self.phases.steps,
             self._samples if knows_samples else None,
             self._tokens if knows_tokens else None,
@@ -212,7 +221,7 @@ class Detector:
         self.phases.span = span
         self.phases.go(self.phases.slot)
         if changed:
-            self.span_began_ns = self.phases.moved_ns
+            self.span_began_ns = self.phases.moved_ns - self.began_ns
 
     def collected(self, duration_ns: int) -> None:
         self.collected_ns += duration_ns
@@ -230,4 +239,6 @@ class Detector:
         self.phases.go(GAP)
         self.phases.settle(final=True)
         if not self.manual:
-            self._count(*self.feeds.drain())  # micro-batches that no update followed
+            samples, tokens = self.feeds.drain()  # of micro-batches that no update followed
+            self._samples += samples
+            self._tokens += tokens

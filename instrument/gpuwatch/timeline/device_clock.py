@@ -59,7 +59,16 @@ class DeviceClock:
         self._unclosed = (0, 0, 0)
         self._finished = False
 
-    def switch(self, slot: int, host_ns: int) -> None:
+    @property
+    def books_at_once(self) -> bool:
+        return self._steps_to_skip > 0 and not self._waiting
+
+    def switch(self, slot: int, host_ns: int, source: int = 0, target: int = 0) -> None:
+        self._switch(slot, host_ns)
+        if source:
+            self.move(source, target)
+
+    def _switch(self, slot: int, host_ns: int) -> None:
         try:
             needs_device = self._waiting or not self._steps_to_skip
             if self._finished or not needs_device or not self._device.usable():

@@ -16,6 +16,8 @@ _MAX_FEEDS: Final = 8
 _UNFED_AFTER_THE_PASS: Final = 3
 _UNFED_DURING_THE_PASS: Final = 128
 
+Size = tuple[int | None, int | None]  # the samples and tokens of a batch
+
 
 class Feed:
     """One pass over a source of batches."""
@@ -23,7 +25,7 @@ class Feed:
     def __init__(self, loader: Loader | None = None, starts_workers: bool = False) -> None:
         self.loader = loader
         self.starts_workers = starts_workers
-        self.batches: deque[tuple[int | None, int | None]] = deque(maxlen=_MAX_QUEUED_BATCHES)
+        self.batches: deque[Size] = deque(maxlen=_MAX_QUEUED_BATCHES)
         self.fetches = 0
         self.in_background = False
         self.trained = False
@@ -48,9 +50,9 @@ class Feeds:
         self._fed_this_step = False
         self._unfed_steps = 0
 
-    def add(self, feed: Feed, samples: int | None, tokens: int | None) -> None:
+    def add(self, feed: Feed, size: Size) -> None:
         """Safe on any thread."""
-        feed.batches.append((samples, tokens))
+        feed.batches.append(size)
         feed.fetches += 1
         feed.fetched_this_step += 1
         if feed not in self._feeds:
@@ -58,6 +60,10 @@ class Feeds:
 
     def take(self) -> bool:
         """Takes the batches of one backward pass. Says whether the training thread fetched them."""
+        only = self._latest
+        if only is not None and len(self._feeds) == 1 and only.batches and only is self._feeds[0]:
+            self._take(only, 1)
+            return not only.in_background
         feeds = [feed for feed in list(self._feeds) if feed.batches and not feed.evaluating]
         if len(feeds) > 1:
             feeds = self._choose(feeds)
@@ -95,7 +101,8 @@ class Feeds:
         self._latest = feed
         self._fed_this_step = True
         feed.taken_this_step += count
-        for _ in range(count):
+        while count:
+            count -= 1
             samples, tokens = feed.batches.popleft()
             if samples is None:
                 self.samples_incomplete = True
@@ -128,6 +135,20 @@ class Feeds:
             if self._unfed_steps >= patience:
                 self.samples_incomplete = self.tokens_incomplete = True
         return self.drain()
+
+    def sole_feed(self) -> Feed | None:
+        """The pass that fed the last step, if it is the only one in use and has nothing queued."""
+        feed = self._latest
+        if feed is None or feed.batches or feed.in_background or not feed.fetched_last_step:
+            return None
+        others = [
+            other for other in list(self._feeds) if other is not feed and not other.evaluating
+        ]
+        in_use = any(
+            other.fetched_last_step or other.in_background or (other.trained and other.batches)
+            for other in others
+        )
+        return None if in_use or feed.finished or not self.saw_samples else feed
 
     def drain(self) -> tuple[int, int]:
         counts = self._samples, self._tokens

@@ -42,8 +42,12 @@ class Clock(Protocol):
     """Decides when each change of phase took effect. On a CPU that is at once, so the ledger is
     its own clock; on an accelerator it is when the device gets there."""
 
-    def switch(self, slot: int, host_ns: int) -> None:
-        """From now on, time goes to `slot`."""
+    @property
+    def books_at_once(self) -> bool:
+        """Whether the host's times will do for the next step, with nothing waiting before it."""
+
+    def switch(self, slot: int, host_ns: int, source: int = 0, target: int = 0) -> None:
+        """From now on, time goes to `slot`. Then moves `source`, if given, which saves a call."""
 
     def move(self, source: int, target: int, share: float = 1.0) -> None:
         """Moves time that was counted up to the last switch."""
@@ -59,11 +63,13 @@ class Clock(Protocol):
 
 
 class Ledger:
-    def __init__(self) -> None:
+    books_at_once = True
+
+    def __init__(self, began_ns: int) -> None:
         self.rows: deque[list[int]] = deque(maxlen=_MAX_ROWS)
         self.open = [0] * FIRST_NAMED
         self.slot = GAP
-        self.last_ns = 0
+        self.last_ns = began_ns
         self._blank = [0] * FIRST_NAMED
         self._collected_ns = 0
 
@@ -72,14 +78,16 @@ class Ledger:
         self.open.append(0)
         return len(self.open) - 1
 
-    def switch(self, slot: int, host_ns: int) -> None:
-        spent = host_ns - self.last_ns
+    def switch(self, slot: int, host_ns: int, source: int = 0, target: int = 0) -> None:
+        row, spent = self.open, host_ns - self.last_ns
         if spent > 0:
             if self._collected_ns:
                 spent -= self._take_collections(spent)
-            self.open[self.slot] += spent
+            row[self.slot] += spent
             self.last_ns = host_ns
         self.slot = slot
+        if source:
+            row[source], row[target] = 0, row[target] + row[source]
 
     def _take_collections(self, spent: int) -> int:
         taken, self._collected_ns = min(spent, self._collected_ns), 0

@@ -2,6 +2,8 @@
 
 Some time can only be named afterwards: a fetch is `data` or `eval` depending on whether a backward
 pass follows. Such time waits in a slot of its own, and is moved once that is known.
+
+Most methods begin with a short cut for the usual step, in which nothing is in doubt.
 """
 
 from collections.abc import Callable
@@ -36,7 +38,7 @@ class Phases:
         self.clock = clock
         self.slot = GAP
         self.span: int | None = None  # a pause or a named span, which takes all the time
-        self.moved_ns = 0
+        self.moved_ns = now_ns()
         self.steps = 0
         self.starting = True  # no backward pass or step yet, so all so far may still be start-up
         self.began = False  # something has shown where the first step begins
@@ -47,19 +49,19 @@ class Phases:
         self.saw_model = False
         self.gap_votes = FetchVotes()
         self.forward_votes = FetchVotes()
-        self._now_ns = now_ns
+        self.now_ns = now_ns
         self._feed: Feed | None = None  # the pass fetched from since the last backward pass
         self._held: Feed | None = None  # that pass, while it is not known what it is for
         self._in_forward = False
         self._inference: bool | None = None  # whether the model calls in INFERENCE kept gradients
         self._inference_is_eval = False
         self._inference_step = 0
-        self._trained_at: dict[int, int] = {}
+        self.trained_at: dict[int, int] = {}  # the last step that trained each model
 
-    def go(self, slot: int) -> None:
+    def go(self, slot: int, source: int = 0, target: int = 0) -> None:
         self.slot = slot
-        self.moved_ns = now_ns = self._now_ns()
-        self.clock.switch(self.span or slot, now_ns)
+        self.moved_ns = now_ns = self.now_ns()
+        self.clock.switch(self.span or slot, now_ns, source, target)
 
     def end_startup(self, began: bool = True) -> None:
         """All so far was start-up, unless training is under way."""
@@ -69,9 +71,12 @@ class Phases:
             self.began = began
 
     def fetch_began(self, feed: Feed, with_grad: bool) -> None:
+        if feed.trained and self._held is None and self._inference is None:
+            self.go(FETCH, GAP, FORWARD if self.arrived else OTHER)
+            self._feed = feed
+            return
         self.go(EVAL if feed.evaluating else FETCH)
-        if not feed.trained or self._held is not None or self._inference is not None:
-            self._judge_before_fetch(feed, with_grad)
+        self._judge_before_fetch(feed, with_grad)
         if feed.evaluating:
             self.clock.move(GAP, EVAL if self._feed is feed else OTHER)
         else:
@@ -95,6 +100,10 @@ class Phases:
         self._settle_inference()
 
     def fetch_ended(self, feed: Feed, got_batch: bool) -> None:
+        if got_batch and feed.trained and feed.fetches > 1:
+            self.arrived, self.awaits_forward = True, not self._in_forward
+            self.go(FORWARD if self._in_forward else GAP, FETCH, DATA)
+            return
         # Workers start in `iter()` and the first fetch, and stop in the fetch that finds the end.
         workers = feed.starts_workers and (feed.fetches <= 1 or not got_batch)
         if got_batch:
@@ -117,15 +126,18 @@ class Phases:
         """A model in training mode is called, with gradients."""
         self.awaits_forward = False
         self.saw_model = True
-        if not self.arrived:
-            self.end_startup()
-        self.go(self._work_slot())
-        self._settle_gap()
-        self._settle_inference()
+        if self.arrived and self._held is None and self._inference is None:
+            self.slot = FORWARD  # as the gap since the batch arrived will be, so the clock can wait
+        else:
+            if not self.arrived:
+                self.end_startup()
+            self.go(self._work_slot())
+            self._settle_gap()
+            self._settle_inference()
         self._in_forward = True
-        if len(self._trained_at) > _MAX_MODELS:
-            self._trained_at.clear()
-        self._trained_at[model] = self.steps
+        if len(self.trained_at) > _MAX_MODELS:
+            self.trained_at.clear()
+        self.trained_at[model] = self.steps
 
     def inference_began(self, model: int, training_mode: bool, with_grad: bool) -> None:
         """Any other call of a model. With gradients, it may yet turn out to be a forward pass."""
@@ -140,7 +152,7 @@ class Phases:
             self._settle_inference()
             self._settle_gap(looks_for_fetch=with_grad or not self._is_occasional())
         self._inference = with_grad
-        trained_lately = self._trained_at.get(model, -_ROUTINE_STEPS) + _ROUTINE_STEPS > self.steps
+        trained_lately = self.trained_at.get(model, -_ROUTINE_STEPS) + _ROUTINE_STEPS > self.steps
         self._inference_is_eval |= trained_lately and not training_mode
 
     def inference_ended(self) -> None:
@@ -149,6 +161,11 @@ class Phases:
 
     def backward_began(self) -> Feed | None:
         """Returns a pass that was taken for validation by mistake."""
+        is_sure = self._held is None and self._inference is None and not self.starting
+        if is_sure and self.arrived:
+            self.awaits_forward = False
+            self.go(BACKWARD, GAP, FORWARD)
+            return None
         if not self.began:
             self.end_startup()
         self.starting = self.awaits_forward = False
@@ -160,7 +177,9 @@ class Phases:
             mistaken = None if self.fed or self._inference_is_eval else self._feed
         if self._held is not None:
             self._release(evaluating=False)
-        if not self._in_forward:
+        if self._in_forward:
+            self.clock.move(GAP, FORWARD)
+        else:
             self._settle_unseen_forward()
         if not self.fed and not self.arrived:
             self.clock.move(FORWARD, DATA, self.forward_votes.share())
@@ -176,20 +195,27 @@ class Phases:
 
     def backward_ended(self) -> None:
         self.go(OPTIMIZER if self.updating else GAP)
-        self._start_cycle()
+        self._feed = None
+        self.arrived = self._in_forward = False
+        self.awaits_forward = True
 
     def update_began(self) -> None:
         if not self.began:
             self.end_startup()
         self.starting = False
         self.updating = True
-        self.go(OPTIMIZER)
-        self._settle_gap(looks_for_fetch=False)
+        self.go(OPTIMIZER, GAP, self._work_slot() if self.arrived else OTHER)
 
     def update_ended(self) -> None:
         self.updating = False
         self.go(GAP)
-        self.settle()
+        if (
+            self._feed is not None
+            or self._inference is not None
+            or self._in_forward
+            or self.arrived
+        ):
+            self.settle()
 
     def settle(self, final: bool = False) -> None:
         """Names all the time that is still waiting, up to the last switch."""
@@ -197,10 +223,11 @@ class Phases:
             self._release(final and (self._held.finished or self._inference_is_eval))
         if self._inference is not None:
             self._settle_inference()
-        if self.arrived and not final:
-            self.clock.move(GAP, FORWARD)
-        self.clock.move(GAP, OTHER)
-        self._start_cycle()
+        is_forward = self.arrived and (self._in_forward or not final)
+        self.clock.move(GAP, FORWARD if is_forward else OTHER)
+        self._feed = None
+        self.arrived = self._in_forward = False
+        self.awaits_forward = True
 
     def likely_phase(self, slot: int) -> int:
         """What a waiting slot would become, if it had to be named now."""
@@ -213,11 +240,6 @@ class Phases:
         if slot == GAP:
             return FORWARD if self.arrived else OTHER
         return FORWARD if slot == HELD_WORK else slot
-
-    def _start_cycle(self) -> None:
-        self._feed = None
-        self.arrived = self._in_forward = False
-        self.awaits_forward = True
 
     def _work_slot(self) -> int:
         return FORWARD if self._held is None else HELD_WORK

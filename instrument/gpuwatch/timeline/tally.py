@@ -7,6 +7,7 @@ from gpuwatch.timeline.detector import Detector
 from gpuwatch.timeline.ledger import (
     COUNT,
     DATA,
+    FETCH,
     FIRST_NAMED,
     FIRST_PHASE,
     OTHER,
@@ -50,8 +51,8 @@ class Tally:
             worker_start_ns=worker_start_ns,
             activity=names[self.activity()],
             activity_ns=now_ns - detector.span_began_ns if phases.span else 0,
-            quiet_ns=max(0, now_ns - phases.moved_ns),
-            fetching=detector.thread in detector.fetching,
+            quiet_ns=max(0, now_ns + self._detector.began_ns - phases.moved_ns),
+            fetching=detector.thread in detector.fetching or phases.slot == FETCH,
             device_timed=phases.clock is not ledger,
             data_sampled=not phases.fed,
             journal_period_ns=period_ns,
@@ -70,7 +71,7 @@ class Tally:
         phases = self._detector.phases
         unbooked_ns = max(0, now_ns - self._closed_ns - sum(open_row[FIRST_PHASE:]))
         # On a device the ledger lags: the host's phase is sure only since its last move.
-        since_move_ns = min(unbooked_ns, max(0, now_ns - phases.moved_ns))
+        since_move_ns = min(unbooked_ns, max(0, now_ns + self._detector.began_ns - phases.moved_ns))
         waiting = [
             *enumerate(open_row[FIRST_PHASE:], FIRST_PHASE),
             (self._detector.ledger.slot, unbooked_ns - since_move_ns),
@@ -87,9 +88,11 @@ class Tally:
     def _read_rows(self) -> Steps:
         queue = self._detector.ledger.rows
         rows = [queue.popleft() for _ in range(len(queue))]
-        columns = [list(column) for column in zip_longest(*rows, fillvalue=0)]
+        columns = [list(c) if any(c) else [] for c in zip_longest(*rows, fillvalue=0)]
+        for slot in (COUNT, SAMPLES, TOKENS):
+            columns[slot] = columns[slot] or [0] * len(rows)
         for slot in range(WORKER_START + 1, FIRST_NAMED):
-            if any(columns[slot]):  # a step ended by hand in the middle of a fetch or a model call
+            if columns[slot]:  # a step ended by hand in the middle of a fetch or a model call
                 columns[OTHER] = _add(columns[OTHER], columns[slot])
                 columns[slot] = []
         start_ns, first_step = self._closed_ns, self._closed_steps + 1
@@ -102,7 +105,7 @@ class Tally:
         else:
             for count in columns[COUNT]:
                 self._closed_steps = count_of_steps(count, self._closed_steps)
-        worker_start = columns[WORKER_START] if any(columns[WORKER_START]) else []
+        worker_start = columns[WORKER_START]
         if worker_start:
             columns[DATA] = _add(columns[DATA], worker_start)
         return Steps(
@@ -114,11 +117,11 @@ class Tally:
             {
                 name: columns[slot]
                 for name, slot in list(self._detector.slots.items())
-                if slot < len(columns) and any(columns[slot])
+                if slot < len(columns) and columns[slot]
             },
             worker_start,
         )
 
 
 def _add(first: list[int], second: list[int]) -> list[int]:
-    return list(map(int.__add__, first, second))
+    return list(map(int.__add__, first, second)) if first else second

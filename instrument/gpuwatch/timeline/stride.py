@@ -1,0 +1,174 @@
+"""A short cut for quick steps of the usual shape: one fetch, one backward pass, one update.
+
+Between torch's calls our code runs with cold caches, at about a microsecond a function, which is
+felt in a step of a few milliseconds. So while steps keep that shape, each event only notes the
+time, and the step is booked in one go. Any other event first replays the noted ones through
+`Detector`, so the result is the same either way.
+"""
+
+from threading import get_ident
+from typing import Final
+
+from gpuwatch.timeline.detector import Detector
+from gpuwatch.timeline.feeds import Feed, Size
+from gpuwatch.timeline.ledger import BACKWARD, DATA, FETCH, FORWARD, GAP, OPTIMIZER, OTHER
+
+# Only on short steps, since a heartbeat does not see the phases of a step until it is booked.
+_SHORT_STEP_NS: Final = 20_000_000
+# How many times have been noted, when each event is the one expected.
+_BEFORE_FETCH, _IN_FETCH, _BEFORE_BACKWARD, _IN_BACKWARD, _BEFORE_UPDATE, _IN_UPDATE = range(6)
+
+
+class StridingDetector(Detector):
+    _feed: Feed | None = None  # set while in stride
+    _times: list[int]
+    _collections: list[tuple[int, int]]  # how many times had been noted, and the duration
+    _size: tuple[int, int | None]
+    _model: int | None = None
+    _last_step_ns = 0
+
+    def fetch_began(self, feed: Feed, with_grad: bool = True) -> bool:
+        if self._feed is not None:
+            if feed is self._feed and not self._times and get_ident() == self.thread:
+                self.phases.slot, self.phases.moved_ns = FETCH, self.clock_ns()
+                self._times.append(self.phases.moved_ns)
+                return True
+            self.break_stride()
+        return super().fetch_began(feed, with_grad)
+
+    def fetch_ended(self, feed: Feed, size: Size | None, finished: bool = False) -> None:
+        if self._feed is not None:
+            is_next = feed is self._feed and len(self._times) == _IN_FETCH
+            if (
+                is_next
+                and size
+                and size[0] is not None
+                and (size[1] is None or self.feeds.saw_tokens)
+            ):
+                self.phases.slot, self.phases.moved_ns = FORWARD, self.clock_ns()
+                self._times.append(self.phases.moved_ns)
+                self._size = size[0], size[1]
+                return
+            self.break_stride()
+        super().fetch_ended(feed, size, finished)
+
+    def model_called(self, model: int, training_mode: bool, with_grad: bool) -> bool:
+        if self._feed is not None:
+            if len(self._times) == _IN_FETCH or get_ident() != self.thread:
+                return False
+            if len(self._times) == _BEFORE_BACKWARD and training_mode and with_grad:
+                self._model, self.phases.awaits_forward = model, False
+                return False
+            self.break_stride()
+        return super().model_called(model, training_mode, with_grad)
+
+    def backward_began(self) -> bool:
+        if self._feed is not None:
+            if len(self._times) == _BEFORE_BACKWARD and get_ident() == self.thread:
+                self.phases.slot, self.phases.moved_ns = BACKWARD, self.clock_ns()
+                self._times.append(self.phases.moved_ns)
+                return True
+            self.break_stride()
+        return super().backward_began()
+
+    def backward_ended(self, succeeded: bool) -> None:
+        if self._feed is None:
+            super().backward_ended(succeeded)
+        else:
+            self.phases.slot, self.phases.moved_ns = GAP, self.clock_ns()
+            self._times.append(self.phases.moved_ns)
+            self.phases.awaits_forward = True
+
+    def update_began(self) -> bool:
+        if self._feed is not None:
+            if len(self._times) == _BEFORE_UPDATE and get_ident() == self.thread:
+                self.phases.slot, self.phases.moved_ns = OPTIMIZER, self.clock_ns()
+                self._times.append(self.phases.moved_ns)
+                return True
+            self.break_stride()
+        return super().update_began()
+
+    def update_ended(self, optimizer: int, succeeded: bool) -> None:
+        feed, phases = self._feed, self.phases
+        if feed is None or not succeeded or self._collections or optimizer not in self._stepped:
+            self.break_stride()
+            super().update_ended(optimizer, succeeded)
+            self._find_stride()
+            return
+        phases.slot = GAP
+        phases.moved_ns = ended = self.clock_ns()
+        fetch, arrival, backward, gradients, update = self._times
+        row, began = self.ledger.open, self.ledger.last_ns
+        row[OTHER] += fetch - began + update - gradients
+        row[DATA] += arrival - fetch
+        row[FORWARD] += backward - arrival
+        row[BACKWARD] += gradients - backward
+        row[OPTIMIZER] += ended - update
+        self.ledger.last_ns = self._last_step_ns = ended
+        if self._model is not None:
+            phases.trained_at[self._model], self._model = phases.steps, None
+        feed.fetches += 1
+        self._times.clear()
+        self._end_step(self._size[0], self._size[1] or 0)
+        if ended - began > _SHORT_STEP_NS or not phases.clock.books_at_once:
+            self._feed = None
+
+    def _find_stride(self) -> None:
+        phases = self.phases
+        began, self._last_step_ns = self._last_step_ns, phases.moved_ns
+        if phases.moved_ns - began > _SHORT_STEP_NS or not phases.clock.books_at_once:
+            return
+        is_between_steps = not (self._spans or self._fetched_since_update or self.manual)
+        if is_between_steps and len(self._stepped) == 1 and phases.fed and not self.fetching:
+            self._times, self._collections, self._model = [], [], None
+            self._feed = self.feeds.sole_feed()
+
+    def break_stride(self) -> None:
+        feed, phases = self._feed, self.phases
+        if feed is None or not self.on_training_thread():
+            return
+        self._feed = None
+        events = (
+            lambda: Detector.fetch_began(self, feed),
+            lambda: Detector.fetch_ended(self, feed, self._size),
+            lambda: Detector.backward_began(self),
+            lambda: Detector.backward_ended(self, True),
+            lambda: Detector.update_began(self),
+        )
+        phases.slot, phases.awaits_forward = GAP, True
+        try:
+            for noted in range(len(self._times) + 1):
+                for duration_ns in (ns for after, ns in self._collections if after == noted):
+                    phases.clock.collected(duration_ns)
+                if noted == _BEFORE_BACKWARD and self._model is not None:
+                    phases.forward_began(self._model)
+                if noted < len(self._times):
+                    phases.now_ns = self._times[noted].__int__
+                    events[noted]()
+        finally:
+            phases.now_ns = self.clock_ns
+
+    def collected(self, duration_ns: int) -> None:
+        if self._feed is None:
+            super().collected(duration_ns)
+        else:
+            self.collected_ns += duration_ns
+            if len(self._collections) > _IN_UPDATE and self._collections[-1][0] == len(self._times):
+                duration_ns += self._collections.pop()[1]  # stays small however long the wait
+            self._collections.append((len(self._times), duration_ns))
+
+    def step_by_hand(self, samples: int | None, tokens: int | None) -> None:
+        self.break_stride()
+        super().step_by_hand(samples, tokens)
+
+    def span_began(self, name: str, automatic: bool = False) -> bool:
+        self.break_stride()
+        return super().span_began(name, automatic)
+
+    def recover(self) -> None:
+        self._feed = None
+        super().recover()
+
+    def finish(self) -> None:
+        self.break_stride()
+        super().finish()
