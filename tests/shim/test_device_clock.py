@@ -64,6 +64,17 @@ def test_steps_take_the_time_of_the_device_and_are_counted_at_once():
     assert [sum(row[1:]) for row in rows if row[0]] == [30 * MS] * 20
 
 
+def test_work_queued_before_the_first_event_does_not_mislead():
+    loop = DeviceLoop()
+    loop.device.launch(30 * MS)
+    for _ in range(50):
+        loop.backward(0)
+        loop.update(0)
+        loop.fetch(15)
+        loop.forward(30)
+    assert loop.drained_ms().get("data", 0) == 0
+
+
 def test_events_are_reused():
     loop = DeviceLoop()
     for _ in range(500):

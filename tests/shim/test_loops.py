@@ -56,6 +56,14 @@ LOOPS = {
         for first, second in zip(source, source):
             (loss_on(*first) + loss_on(*second)).backward(); optimizer.step()
     """),
+    "the losses of many batches summed before each backward pass": (6, 288, """
+        optimizer = sgd()
+        for epoch in range(3):
+            losses = []
+            for x, y in DataLoader(rows(96), batch_size=8):
+                losses.append(loss_on(x, y))
+                if len(losses) == 6: sum(losses).backward(); optimizer.step(); losses = []
+    """),
     "two loaders": (5, 60, """
         optimizer = sgd()
         for a, b in zip(DataLoader(rows(40), batch_size=8), DataLoader(rows(20), batch_size=4)):

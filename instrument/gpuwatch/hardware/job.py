@@ -12,7 +12,7 @@ from gpuwatch.hardware.rates import Rates, optional
 from gpuwatch.records.structs import JobSample
 
 # Adding up a worker's private pages takes milliseconds, so it gets this share of a core at most.
-_PAGE_WALK_DUTY = 0.001
+_PAGE_WALK_DUTY = 0.0025
 
 
 class JobReader:

@@ -1,4 +1,4 @@
-"""Once a second, as a backward pass begins: torch's settings, the device, and its allocator."""
+"""Once a second, as a backward pass begins: the loop, torch's settings and the device."""
 
 import sys
 from threading import get_ident
@@ -8,6 +8,8 @@ from gpuwatch.probes import guard
 from gpuwatch.probes.guard import guarded
 from gpuwatch.records.structs import AllocatorSample, TorchSettings
 from gpuwatch.session.session import Session
+from gpuwatch.stacks.capture import stack_of
+from gpuwatch.stacks.sites import note_loop
 from gpuwatch.timeline.device_clock import DeviceClock
 
 _PERIOD_NS: Final = 1_000_000_000
@@ -60,6 +62,7 @@ def look(roots: Any) -> None:
     if _seen is None or _seen.session is not session:
         _seen = _Seen(session)
         session.describe_environment()  # again, now that the script has imported what it uses
+    note_loop(stack_of(get_ident()))
     _look_at_settings(_seen)
     _look_at_device(_seen, roots[0])
 

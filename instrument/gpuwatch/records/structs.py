@@ -229,9 +229,10 @@ class AllocatorSample(Record, tag=14, frozen=True):
     peak_bytes: int
 
 
-# What a sampled stack was doing: running the model, fetching, routine work around the optimizer,
-# logging or sleeping, waiting for the device, or anomaly detection's bookkeeping.
-Role = Literal["", "model", "fetch", "upkeep", "logging", "sync", "anomaly"]
+# What a sampled stack was doing: running the model, fetching, taking over a batch that a worker has
+# ready, routine work around the optimizer, logging or sleeping, waiting for the device, or anomaly
+# detection's bookkeeping.
+Role = Literal["", "model", "fetch", "handover", "upkeep", "logging", "sync", "anomaly"]
 
 
 class Place(Part, frozen=True):

@@ -11,7 +11,7 @@ from gpuwatch.stacks import switching
 from gpuwatch.stacks.capture import RawStack, stack_of
 from gpuwatch.stacks.sampling import Sample, StackSampler, is_off_cpu
 from gpuwatch.stacks.sites import Located, comes_before, places
-from gpuwatch.stacks.workers import WorkerReport
+from gpuwatch.stacks.workers import WorkerReport, inside_fetch
 from gpuwatch.timeline.detector import Detector
 from gpuwatch.timeline.ledger import DATA, EVAL, FORWARD, GAP, GC
 from gpuwatch.timeline.tally import Tally
@@ -30,7 +30,7 @@ class LineProfile:
     def __init__(self, detector: Detector, tally: Tally) -> None:
         self._detector = detector
         self._tally = tally
-        self._samples: deque[tuple[Located, int, int, bool]] = deque(maxlen=1024)
+        self._samples: deque[tuple[Located, int, bool, int, bool]] = deque(maxlen=1024)
         self._sites: dict[Located, int] = {}
         self._new_sites: list[Site] = []
         self._times: dict[tuple[int, str, bool], list[int]] = {}
@@ -59,11 +59,19 @@ class LineProfile:
                     phase = GC
                 elif not phases.fed and slot in (GAP, FORWARD):
                     phase = self._vote(located, sample, slot) or phase
-                is_loading = phase == DATA and not self._workers
+                is_loading = phase == DATA and not self._workers and phases.fed
                 off_cpu = is_loading and is_off_cpu(detector.thread_cpu_clock)
-                self._samples.append((located, phase, sample.weight_ns, off_cpu))
+                self._samples.append((located, phase, False, sample.weight_ns, off_cpu))
+                if phase == DATA and not phases.fed and not self._workers:
+                    self._sample_prefetchers(sampler, sample.weight_ns)
         finally:
             switching.restore()
+
+    def _sample_prefetchers(self, sampler: StackSampler, weight_ns: int) -> None:
+        """A thread that fetches for the training thread counts as a worker."""
+        for thread in list(self._detector.fetching):
+            if (located := sampler.locate(inside_fetch(stack_of(thread)))) is not None:
+                self._samples.append((located, DATA, True, weight_ns, False))
 
     def _vote(self, located: Located, sample: Sample, slot: int) -> int | None:
         """With no loader to time, the fetch is what is named like one, or else whatever the loop
@@ -104,8 +112,8 @@ class LineProfile:
     def records(self, t_ns: int) -> list[AnyRecord]:
         names = {slot: name for name, slot in list(self._detector.slots.items())}
         for _ in range(len(self._samples)):
-            located, phase, weight_ns, off_cpu = self._samples.popleft()
-            self._add(located, names[phase], False, [1, weight_ns, weight_ns * off_cpu])
+            located, phase, in_worker, weight_ns, off_cpu = self._samples.popleft()
+            self._add(located, names[phase], in_worker, [1, weight_ns, weight_ns * off_cpu])
         if not self._times:
             return []
         times = [SiteTime(*key, *totals) for key, totals in self._times.items()]

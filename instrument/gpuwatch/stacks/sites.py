@@ -13,6 +13,7 @@ from typing import Final, NamedTuple
 from gpuwatch.records.structs import Place, Role, clean_text
 from gpuwatch.stacks.capture import RawStack
 
+_MAX_LOOP_FUNCTIONS: Final = 1024
 _OWN_FOLDER: Final = str(Path(__file__).parent.parent) + os.sep
 _STANDARD_LIBRARY: Final = os.path.dirname(os.__file__) + os.sep
 _INSTALLED: Final = re.compile(r".*/(?:site|dist)-packages/")
@@ -28,6 +29,9 @@ _UPKEEP: Final = re.compile(
     r"^torch\.(optim|amp|cuda\.amp|nn\.|_compile|autograd|utils\._contextlib|utils\.data)"
     r"|(^|\.)(zero_grad|backward|step|no_grad)$|^gc\.collect$"
 )
+_UPKEEP_FUNCTIONS: Final = frozenset(
+    {"zero_grad", "clip_grad_norm_", "clip_grad_value_", "unscale_"}
+)
 _UPDATE_BY_HAND: Final = re.compile(r"\bgrads?\b|parameters\(\)|\.(lerp|mul|add|sub|copy)_\(")
 _LOGGING: Final = re.compile(
     r"^(print|sleep|logging|wandb|tqdm|mlflow|matplotlib|json|csv|subprocess|requests|rich)\b"
@@ -36,11 +40,19 @@ _LOGGING: Final = re.compile(
 )
 _SYNC: Final = re.compile(r"(^|\.)(item|cpu|numpy|tolist|synchronize)$")
 
+_loop: set[CodeType] = set()
+
 
 class Located(NamedTuple):
     place: Place
     call: str | None
     role: Role
+
+
+def note_loop(stack: RawStack) -> None:
+    """The functions that call `backward` are the loop itself, whatever their names suggest."""
+    if len(_loop) < _MAX_LOOP_FUNCTIONS:
+        _loop.update(code for code, _ in stack)
 
 
 def places(stack: RawStack) -> list[Place]:
@@ -58,8 +70,7 @@ def locate(stack: RawStack) -> Located | None:
     callees = [callee for callee, _ in reversed(stack[:depth])]
     callee = next((c for c in callees if c.co_name not in _GO_BETWEENS), None)
     call = _library_name(callee) if callee else _called_name(code, offset)
-    # The outermost functions are the loop itself, whatever they are called.
-    callers = [stack[at][0].co_name for at in own[:-1]]
+    callers = [stack[at][0].co_name for at in own[:-1] if stack[at][0] not in _loop]
     place = _place(code, offset)
     source = linecache.getline(code.co_filename, place.line)
     return Located(place, call, _role(stack, call or "", source, callers))
@@ -69,6 +80,8 @@ def _role(stack: RawStack, call: str, source: str, callers: list[str]) -> Role:
     names = {code.co_name for code, _ in stack}
     if "format_stack" in names and any("/torch/fx/" in code.co_filename for code, _ in stack):
         return "anomaly"
+    if "_next_data" in names and _is_handover(stack):
+        return "handover"
     if _SYNC.search(call):
         return "sync"
     if "_call_impl" not in names and any(map(_FETCH.search, filter(_is_no_loop, callers))):
@@ -77,9 +90,17 @@ def _role(stack: RawStack, call: str, source: str, callers: list[str]) -> Role:
         return "model"
     if _LOGGING.search(call) or any(_LOGGING.search(name) for name in callers[:2]):
         return "logging"
-    if _UPKEEP.search(call) or _UPDATE_BY_HAND.search(source):
+    if _UPKEEP.search(call) or _UPDATE_BY_HAND.search(source) or names & _UPKEEP_FUNCTIONS:
         return "upkeep"
     return "fetch" if _FETCH.search(call) else ""
+
+
+def _is_handover(stack: RawStack) -> bool:
+    """In a loader with workers, and neither waiting for one nor stopping them."""
+    names = [code.co_name for code, _ in stack]
+    if "_try_get_data" not in names:
+        return "_process_data" in names
+    return not {"poll", "wait"}.intersection(names[: names.index("_try_get_data")])
 
 
 def _is_no_loop(function: str) -> bool:

@@ -78,7 +78,7 @@ class _WorkerSampler:
         with contextlib.suppress(Exception):  # nothing of ours may print or raise in a worker
             while True:
                 sample = sampler.next(self._period_s)
-                self._fetch = _inside_fetch(sample.stack)
+                self._fetch = inside_fetch(sample.stack)
                 self._fetching_ns = self._fetching_ns + sample.weight_ns if self._fetch else 0
                 if (located := sampler.locate(self._fetch)) is not None:
                     totals = self._times.setdefault(located, [0, 0, 0])
@@ -105,7 +105,7 @@ class _WorkerSampler:
             self._socket.sendto(msgspec.msgpack.encode(report), self._inbox)
 
 
-def _inside_fetch(stack: RawStack) -> RawStack:
+def inside_fetch(stack: RawStack) -> RawStack:
     """The frames from torch's fetcher down. Above them are the wait for work, and the frames that
     a fork copied from the parent."""
     for depth, (code, _) in enumerate(stack):

@@ -37,6 +37,7 @@ class Detector:
         self._stepped: set[int] = set()
         self._fetched_since_update = False
         self._updated_in_backward = False
+        self._names_its_fetch = False
         self._adopt_thread()
 
     def now_ns(self) -> int:
@@ -101,12 +102,12 @@ class Detector:
         )
         if not is_usual and not self._trains():
             return False
-        if (mistaken := self.phases.backward_began()) is not None:
+        if (mistaken := self.phases.backward_began()) is not None and not self.feeds.in_mid_pass:
             mistaken.evaluating = False
         self.in_backward = True
         if self.feeds.take():
             self.phases.fed = True
-        elif self.feeds.samples_incomplete:
+        elif self.feeds.has_gone_quiet and not self._names_its_fetch:
             self.phases.fed = False
         return True
 
@@ -204,7 +205,7 @@ class Detector:
         if slot in (DATA, FORWARD) and not self.phases.began:
             self.phases.end_startup()
         if slot == DATA:
-            self.phases.fed = self.phases.arrived = True
+            self._names_its_fetch = self.phases.fed = self.phases.arrived = True
         self._spans.append(slot)
         self._enter_span()
         return True

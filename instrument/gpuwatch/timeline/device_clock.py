@@ -16,6 +16,7 @@ POOL_SIZE: Final = 2048
 # with it. So on short steps with no queue, the host's clock stands in for most steps.
 _SHORT_STEP_NS: Final = 5_000_000
 _NO_QUEUE_NS: Final = 200_000
+_QUICK_STEPS_FIRST: Final = 3
 _STEPS_WITHOUT_EVENTS: Final = 15
 
 
@@ -51,9 +52,11 @@ class DeviceClock:
         self._waiting: deque[tuple[Any, Callable[..., None], tuple[Any, ...]]] = deque()
         self._anchor: Any = None
         self._anchor_ns = 0
+        self._not_before_ns = 0
         self._lag_ns = 0
         self._step_lag_ns: int | None = None
         self._step_began_ns = ledger.last_ns
+        self._quick_steps = 0
         self._steps_to_skip = 0
         self._pool_ran_out = False
         self._unclosed = (0, 0, 0)
@@ -136,7 +139,9 @@ class DeviceClock:
         while self._waiting:
             event, action, arguments = self._waiting[0]
             if event is not None:
+                asked_ns = self._now_ns()
                 if not self._device.completed(event):
+                    self._not_before_ns = asked_ns
                     return
                 self._advance_anchor(event, host_ns=arguments[1])
             action(*arguments)
@@ -147,8 +152,10 @@ class DeviceClock:
         if self._anchor is not None:
             reached_ns = self._anchor_ns + self._device.elapsed_ns(self._anchor, event)
             self._pool.append(self._anchor)
-        # It completed after it was recorded and before now, which cancels the clocks' drift.
-        self._anchor, self._anchor_ns = event, min(max(reached_ns, host_ns), self._now_ns())
+        # It completed after it was recorded or last seen pending, and before now. Holding it to
+        # that ties the device's clock to ours, and cancels their drift.
+        reached_ns = max(reached_ns, host_ns, self._not_before_ns)
+        self._anchor, self._anchor_ns = event, min(reached_ns, self._now_ns())
 
     def _switch_at(self, slot: int, host_ns: int) -> None:
         self._lag_ns = self._anchor_ns - host_ns
@@ -162,6 +169,8 @@ class DeviceClock:
         short = self._ledger.last_ns - self._step_began_ns < _SHORT_STEP_NS
         if self._step_lag_ns is not None and not self._steps_to_skip:
             kept_up = self._step_lag_ns < _NO_QUEUE_NS
-            self._steps_to_skip = _STEPS_WITHOUT_EVENTS if short and kept_up else 0
+            self._quick_steps = self._quick_steps + 1 if short and kept_up else 0
+            if self._quick_steps >= _QUICK_STEPS_FIRST:
+                self._steps_to_skip = _STEPS_WITHOUT_EVENTS
         self._step_lag_ns, self._step_began_ns = None, self._ledger.last_ns
         self._ledger.close(count, samples, tokens)

@@ -14,7 +14,7 @@ _MAX_FEEDS: Final = 8
 # Steps in a row with no new batch, after which the batches must be coming from somewhere unseen.
 # A live pass gets longer, because a script may take many steps on each of its batches.
 _UNFED_AFTER_THE_PASS: Final = 3
-_UNFED_DURING_THE_PASS: Final = 128
+_UNFED_DURING_THE_PASS: Final = 16
 
 Size = tuple[int | None, int | None]  # the samples and tokens of a batch
 
@@ -49,6 +49,15 @@ class Feeds:
         self._tokens = 0
         self._fed_this_step = False
         self._unfed_steps = 0
+
+    @property
+    def in_mid_pass(self) -> bool:
+        """The pass that was last trained on has more to give."""
+        return self._latest is not None and not (self._latest.finished and not self._latest.batches)
+
+    @property
+    def has_gone_quiet(self) -> bool:
+        return self._unfed_steps >= _UNFED_AFTER_THE_PASS
 
     def add(self, feed: Feed, size: Size) -> None:
         """Safe on any thread."""

@@ -31,6 +31,7 @@ from gpuwatch.timeline.votes import FetchVotes
 # Inference that comes this often is part of the step, like a frozen encoder or a teacher.
 _ROUTINE_STEPS: Final = 3
 _MAX_MODELS: Final = 64
+_MOST_SUMMED_BATCHES: Final = 4
 
 
 class Phases:
@@ -92,7 +93,9 @@ class Phases:
         held = self._held
         if held is feed:
             ran_without_training = self._inference is not None or (self.steps and not with_grad)
-            if ran_without_training and feed.fetches and not self._in_forward:
+            if self._in_forward:  # in training mode, it may be summing the losses of a few batches
+                ran_without_training = self.steps and feed.fetches >= _MOST_SUMMED_BATCHES
+            if ran_without_training and feed.fetches:
                 self._release(evaluating=True)
                 self.go(EVAL)
         elif held is not None:
@@ -160,7 +163,7 @@ class Phases:
         self.awaits_forward = True
 
     def backward_began(self) -> Feed | None:
-        """Returns a pass that was taken for validation by mistake."""
+        """Returns a pass that may have been taken for validation by mistake."""
         is_sure = self._held is None and self._inference is None and not self.starting
         if is_sure and self.arrived:
             self.awaits_forward = False
@@ -174,7 +177,7 @@ class Phases:
         if self._inference:
             self._inference_is_eval = False
         if self._feed is not None and self._feed.evaluating and not self._feed.finished:
-            mistaken = None if self.fed or self._inference_is_eval else self._feed
+            mistaken = None if self._inference_is_eval else self._feed
         if self._held is not None:
             self._release(evaluating=False)
         if self._in_forward:

@@ -28,6 +28,7 @@ class Finding:
     evidence: list[str] = field(default_factory=list)
     stacks: list[Stack] = field(default_factory=list)
     estimated: bool = False  # from samples or a model of the GPU, and not from timed phases
+    at_least: bool = False  # the loss has parts that cannot be seen
     urgent: bool = False
 
 
@@ -68,6 +69,20 @@ class Case:
             return None
         return max(0.0, min(idle / self.ranks_on_node, self.cores - (self.window.job_cores or 0)))
 
+    @property
+    def other_cores(self) -> float:
+        """How many other programs keep busy."""
+        ours = (self.window.job_cores or 0) * self.ranks_on_node
+        return max(0.0, (self.node.host_cores or 0) - ours)
+
+    @property
+    def is_confined(self) -> bool:
+        """Whether something outside the job keeps cores from it: a limit, or other programs."""
+        if not self.node.hosts or self.cores is None:
+            return False
+        host = self.node.hosts[-1]
+        return host.cpu_limited or self.cores < host.cores or self.other_cores >= 0.25 * host.cores
+
     def finding(
         self,
         kind: str,
@@ -79,6 +94,7 @@ class Case:
         blame: SiteTotal | None = None,
         evidence: list[str],
         estimated: bool = False,
+        at_least: bool = False,
         urgent: bool = False,
     ) -> Finding:
         seconds = self.window.seconds
@@ -94,6 +110,7 @@ class Case:
             blame.site.call if blame else None,
             evidence,
             estimated=estimated,
+            at_least=at_least,
             urgent=urgent,
         )
 

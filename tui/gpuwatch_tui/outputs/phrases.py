@@ -24,7 +24,7 @@ def summary(finding: Finding, run: Run) -> str:
 def advice(finding: Finding) -> str:
     if finding.speedup is None:
         return finding.advice
-    bound = "At least" if finding.kind == "debug_setting" else "Up to"
+    bound = "At least" if finding.at_least else "Up to"
     mark = "~" if finding.estimated else ""
     return f"{finding.advice} {bound} {mark}{units.speedup(finding.speedup)} faster."
 

@@ -9,8 +9,12 @@ _TOLERANCE = 2
 def check(case: Case) -> Finding | None:
     window = case.window
     lost_s = window.queued_s
+    loading_s = sum(total.seconds for total in window.sites(["data"], in_worker=True))
+    if case.is_confined and loading_s:  # then the workers' waits for a CPU are training's too
+        lost_s += min(window.time_s["data"], window.workers_queued_s, loading_s)
     if window.last.device_timed and window.gpu_busy is not None:
         lost_s = min(lost_s, (1 - window.gpu_busy) * window.seconds)
+    lost_s = min(lost_s, 0.95 * window.seconds)
     if case.cores is None or not case.matters(lost_s / _TOLERANCE):
         return None
     cause, advice = _cause(case, case.cores)
@@ -25,6 +29,8 @@ def check(case: Case) -> Finding | None:
             f"{units.number(case.node.host_cores)}; it may use {units.number(case.cores)}.",
         ],
         estimated=True,
+        # The training thread also sleeps while its helper threads queue, and that is not seen.
+        at_least=window.process.settings is not None and window.process.settings.threads > 1,
     )
 
 
@@ -33,8 +39,7 @@ def _cause(case: Case, cores: float) -> tuple[str, str]:
     threads = window.process.settings.threads if window.process.settings else 1
     workers = case.loader.num_workers if case.loader else 0
     allowed = units.number(cores) + (" core" if cores == 1 else " cores")
-    ours = (window.job_cores or 0) * case.ranks_on_node
-    others = max(0.0, (node.host_cores or 0) - ours)
+    others = case.other_cores
     machine = node.hosts[-1].cores if node.hosts else cores
     each = max(1, int(min(cores, machine / case.ranks_on_node)))
     if (mean_over_time(node.hosts, lambda sample: sample.throttled_share) or 0) > 0.1:

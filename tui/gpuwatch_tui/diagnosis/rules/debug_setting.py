@@ -25,6 +25,7 @@ def _anomaly_detection(case: Case) -> Finding | None:
             "Its check of each gradient for NaN costs more, and is not counted.",
         ],
         estimated=True,
+        at_least=True,
     )
 
 

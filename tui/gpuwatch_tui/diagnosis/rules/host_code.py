@@ -1,5 +1,6 @@
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Case, Finding, at, culprit, sampled_lines, timed
+from gpuwatch_tui.model.window import SiteTotal
 
 _PART_OF_TRAINING = ("upkeep", "model", "anomaly")
 _ADVICE = {
@@ -22,18 +23,19 @@ def check(case: Case) -> Finding | None:
         totals = sorted([*totals, *inside], key=lambda total: -total.seconds)
     elif window.gpu_busy is not None:  # `other` also holds kernels, such as those of clipping
         lost_s = min(lost_s, (1 - window.gpu_busy) * window.seconds)
-    blame = culprit(totals)
+    # A call such as `trainer.train()` holds the whole loop, so it is no line to blame.
+    loops = {(t.site.place, t.site.call) for t in window.sites(["backward", "optimizer"])}
+    own = [total for total in totals if (total.site.place, total.site.call) not in loops]
+    blame = (
+        culprit(own) if 2 * sum(t.seconds for t in own) > sum(t.seconds for t in totals) else None
+    )
     # Lines that are each too small to name add up to more than the threshold only by chance.
     if not case.matters((lost_s + inside_s) / (1 if blame else 3)):
         return None
-    line = units.line_of(blame.site.place) if blame else "it"
-    advice = _ADVICE.get(blame.site.role if blame else "", "Make {} cheaper, or run it less often.")
-    if blame is not None and (blame.site.call or "").endswith("sleep"):
-        advice = "Remove the sleep at {}."
     return case.finding(
         "host_code",
         f"Code between steps takes {case.part(lost_s + inside_s)} of the time{at(blame, totals)}",
-        advice.format(line),
+        _advice(blame),
         lost_s=lost_s + inside_s,
         phase="forward" if inside_s > lost_s else "other",
         blame=blame,
@@ -43,3 +45,12 @@ def check(case: Case) -> Finding | None:
         ],
         estimated=inside_s > lost_s or window.last.data_sampled,
     )
+
+
+def _advice(blame: SiteTotal | None) -> str:
+    if blame is None:
+        return "Log and run callbacks less often, or do more work in each step."
+    line = units.line_of(blame.site.place)
+    if (blame.site.call or "").endswith("sleep"):
+        return f"Remove the sleep at {line}."
+    return _ADVICE.get(blame.site.role, "Make {} cheaper, or run it less often.").format(line)

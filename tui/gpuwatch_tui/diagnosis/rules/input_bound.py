@@ -6,32 +6,43 @@ from gpuwatch_tui.diagnosis.rules.worker_startup import restart_s
 from gpuwatch_tui.model.window import SiteTotal
 
 _MOST_WORKERS = 32
+# Taking over batches is the price of having workers at all, so it is a finding only when high.
+_HANDOVER_TOLERANCE = 4
 
 
 def check(case: Case) -> Finding | None:
     window, loader = case.window, case.loader
-    lost_s = window.time_s["data"] - restart_s(window)
+    data_s = window.time_s["data"] - restart_s(window)
+    own, loading = window.sites(["data"]), window.sites(["data"], in_worker=True)
+    sampled_s = max(sum(total.seconds for total in own), 1e-9)
+    handover = sum(total.seconds for total in own if total.site.role == "handover") / sampled_s
+    lost_s = data_s - handover * window.time_s["data"]
     if not case.matters(lost_s):
-        return None
+        return _slow_handover(case, data_s - lost_s)
     workers = loader.num_workers if loader else 0
     # While the training thread waits on workers, its own line says nothing.
-    totals = window.sites(["data"], in_worker=workers > 0)
+    totals = loading if workers else loading or own
     blame = culprit(totals)
-    blocked = _blocked_share(case, totals, workers)
-    evidence = [timed(case, lost_s, "waiting for batches")]
-    evidence += sampled_lines(totals, "the workers' time" if workers else "the wait")
+    blocked = None if window.last.data_sampled else _blocked_share(case, totals, workers)
+    evidence = [timed(case, data_s, "waiting for batches")]
+    evidence += sampled_lines(totals, "the wait" if totals is own else "the loading")
     if blocked is not None:
         evidence.append(
-            f"Loading was blocked, not computing, {units.percent(blocked)} of its time."
+            f"Loading computed for {units.percent(1 - blocked)} of its time, and was blocked for the rest."
         )
     if loader is not None:
         evidence.append(
             f"The loader of {loader.dataset}: batch_size={loader.batch_size}, "
             f"num_workers={loader.num_workers}, prefetch_factor={loader.prefetch_factor}."
         )
+    if workers and (crowded_s := _crowded_out_s(case, blocked)) and case.matters(crowded_s):
+        lost_s += crowded_s
+        evidence.append(
+            f"The busy workers also kept training off a CPU for {units.duration(crowded_s)}."
+        )
     return case.finding(
         "input_bound",
-        f"Waiting for data {case.part(lost_s)} of the time{at(blame, totals)}",
+        f"Waiting for data {case.part(data_s)} of the time{at(blame, totals)}",
         _advice(case, lost_s, blame, is_blocked=blocked is not None and blocked > 0.5),
         lost_s=lost_s,
         phase="data",
@@ -39,6 +50,28 @@ def check(case: Case) -> Finding | None:
         evidence=evidence,
         estimated=window.last.data_sampled,
     )
+
+
+def _slow_handover(case: Case, lost_s: float) -> Finding | None:
+    if not case.matters(lost_s / _HANDOVER_TOLERANCE):
+        return None
+    return case.finding(
+        "input_bound",
+        f"Taking batches over from the workers takes {case.part(lost_s)} of the time",
+        "More workers will not help: use fewer, larger tensors in a batch, or no workers.",
+        lost_s=lost_s,
+        phase="data",
+        evidence=[timed(case, lost_s, "receiving batches that were ready")],
+        estimated=True,
+    )
+
+
+def _crowded_out_s(case: Case, blocked: float | None) -> float:
+    """The time that training waited for a CPU, where only its own workers can have held them."""
+    window = case.window
+    if blocked is None or blocked > 0.5 or case.is_confined or window.last.device_timed:
+        return 0.0
+    return min(window.queued_s, 0.5 * (window.seconds - window.time_s["data"]))
 
 
 def _blocked_share(case: Case, totals: list[SiteTotal], workers: int) -> float | None:

@@ -1,0 +1,31 @@
+"""The scorecard's training scripts. Each fault marks its line with `# to blame`, where it has one."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+
+CASES: dict[str, "Case"] = {}
+
+
+@dataclass(frozen=True)
+class Case:
+    train: Callable[..., None]
+    kind: str | None  # None for a healthy control
+    sampled: bool = False  # its share comes from samples, so its prediction may be rougher
+    imitates_gpu: bool = False
+    wrong_advice: str | None = None  # the usual advice, which would not help here
+    predicts: bool = True
+
+    @property
+    def lines(self) -> set[tuple[str, int]]:
+        source, first = inspect.getsourcelines(self.train)
+        file = inspect.getfile(self.train)
+        return {(file, first + n) for n, text in enumerate(source) if "# to blame" in text}
+
+
+def case(kind: str | None, **details):
+    def register(train):
+        CASES[train.__name__] = Case(train, kind, **details)
+        return train
+
+    return register

@@ -1,0 +1,157 @@
+"""How often the first finding is right, on real training scripts with planted faults.
+
+Each fault is run under gpuwatch, and then with the fault mended, and timed by the script's own
+clock. The predicted speedup is compared with the ratio of the two, as the median over the repeats.
+Every repeat counts toward the rates of right causes, right lines and false alarms.
+"""
+
+import argparse
+import ctypes
+import json
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parent.parent / "tests"
+sys.path.append(str(TESTS))  # for the simulated device
+
+import torch  # noqa: E402
+
+import gpuwatch  # noqa: E402
+from cases import CASES, Case, healthy, imitated, loading, machine, pauses, workload  # noqa: E402, F401
+
+KEPT: list[object] = []
+
+
+@dataclass
+class Score:
+    case: Case
+    causes: list[bool] = field(default_factory=list)
+    lines: list[bool] = field(default_factory=list)
+    ratios: list[float] = field(default_factory=list)  # predicted speedup over true speedup
+    said: set[str] = field(default_factory=set)
+
+    @property
+    def error(self) -> float | None:
+        return abs(statistics.median(self.ratios) - 1) if self.ratios else None
+
+
+def train(case: Case, fixed: bool, folder: str, standin: str) -> None:
+    """In a process of its own."""
+    os.chdir(folder)
+    for stream in (1, 2):
+        os.dup2(os.open("output", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+    os.environ |= {"GPUWATCH_DIR": folder, "CUDA_VISIBLE_DEVICES": ""}
+    if case.imitates_gpu:
+        ctypes.CDLL(standin)
+    torch.set_num_threads(1)
+    if not fixed:
+        gpuwatch.watch()
+    # What a case returns would live until exit in a script, so freeing it is not timed.
+    KEPT.append(case.train(fixed) if case.kind else case.train())
+    Path("seconds").write_text(str(time.perf_counter() - (workload.first_step_began or 0)))
+
+
+def run(case: Case, fixed: bool, standin: str) -> tuple[float, list[dict]]:
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (case, fixed, folder, standin)
+        process = multiprocessing.get_context("fork").Process(target=train, args=arguments)
+        process.start()
+        process.join()
+        if process.exitcode:
+            sys.exit(Path(folder, "output").read_text())
+        seconds = float(Path(folder, "seconds").read_text())
+        if fixed:
+            return seconds, []
+        command = [sys.executable, "-m", "gpuwatch_tui", "report", "--json"]
+        report = subprocess.check_output(command, env=os.environ | {"GPUWATCH_DIR": folder})
+        return seconds, json.loads(report)["findings"]
+
+
+def score(case: Case, repeats: int, standin: str) -> Score:
+    result = Score(case)
+    for _ in range(repeats):
+        seconds, findings = run(case, False, standin)
+        first = findings[0] if findings else {}
+        advised_wrongly = case.wrong_advice and case.wrong_advice in first.get("advice", "")
+        result.causes.append(first.get("kind") == case.kind and not advised_wrongly)
+        if case.lines:
+            result.lines.append((first.get("file"), first.get("line")) in case.lines)
+        if not all(result.causes[-1:] + result.lines[-1:]):
+            result.said.add(f"{first.get('summary', 'Healthy')}. {first.get('advice', '')}")
+        if result.causes[-1] and case.kind and case.predicts and first["speedup"]:
+            result.ratios.append(first["speedup"] / (seconds / run(case, True, standin)[0]))
+    return result
+
+
+def summarise(title: str, scores: list[Score]) -> bool:
+    def rate(outcomes: list[bool]) -> str:
+        return f"{sum(outcomes)} of {len(outcomes)} ({sum(outcomes) / max(1, len(outcomes)):.0%})"
+
+    faults = [s for s in scores if s.case.kind]
+    causes = [right for s in faults for right in s.causes]
+    lines = [right for s in faults for right in s.lines]
+    alarms = [not right for s in scores if not s.case.kind for right in s.causes]
+    timed, sampled = (
+        [s.error for s in faults if s.error is not None and s.case.sampled == kind]
+        for kind in (False, True)
+    )
+    median = statistics.median(timed + sampled or [0])
+    print(f"\n{title}: {len(faults)} faults, {len(scores) - len(faults)} healthy controls")
+    print(f"  right first cause  {rate(causes)}; the target is 95%")
+    print(f"  right line         {rate(lines)}; the target is 90%")
+    print(f"  false alarms       {rate(alarms)}; the target is none")
+    print(f"  speedup's error    median {median:.1%}; the target is under 5%")
+    print(f"                     worst {max(timed, default=0):.1%} where timed; the target is 10%")
+    print(
+        f"                     worst {max(sampled, default=0):.1%} where sampled; the target is 20%"
+    )
+    return (
+        sum(causes) >= 0.95 * len(causes)
+        and sum(lines) >= 0.9 * len(lines)
+        and not any(alarms)
+        and median < 0.05
+        and max(timed, default=0) <= 0.1
+        and max(sampled, default=0) <= 0.2
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="CASE", help="default: all")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--unpaced", action="store_true", help="see cases/workload.py")
+    options = parser.parse_args()
+    workload.pacing = not options.unpaced
+    torch.optim.SGD([torch.ones(1)])  # imports the compiler once, for every fork
+    scores = []
+    with tempfile.TemporaryDirectory() as folder:
+        standin, source = f"{folder}/libnvidia-ml.so.1", TESTS / "nvml_standin/nvml_standin.c"
+        flags = ["-shared", "-fPIC", "-pthread", "-Wl,-soname,libnvidia-ml.so.1"]
+        subprocess.run(["cc", *flags, "-o", standin, source], check=True)
+        print(f"{'case':42}{'cause':16}{'right':>5}{'line':>6}  predicted over true speedup")
+        for name in options.names or CASES:
+            scores.append(result := score(CASES[name], options.repeats, standin))
+            right, lines = (
+                f"{sum(o)}/{len(o)}" if o else "" for o in (result.causes, result.lines)
+            )
+            ratios = " ".join(f"{ratio:.2f}" for ratio in result.ratios)
+            print(
+                f"{name:42}{result.case.kind or 'healthy':16}{right:>5}{lines:>6}  {ratios}",
+                flush=True,
+            )
+            for sentence in result.said:
+                print(f"    said: {sentence}")
+    met = summarise("Real", [s for s in scores if not s.case.imitates_gpu])
+    summarise("Imitating a GPU", [s for s in scores if s.case.imitates_gpu])
+    return int(not met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
