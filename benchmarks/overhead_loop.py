@@ -1,4 +1,4 @@
-"""One contender of overhead.py: trains for as many steps as it is told, and reports its CPU time."""
+"""One contender of overhead.py: trains for as many steps as it is told, and gives its CPU time."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The scorecard's training scripts. Each fault marks its line with `# to blame`, where it has one."""
+"""The scorecard's training scripts. A fault that has a line marks it with `# to blame`."""
 
 import inspect
 from collections.abc import Callable

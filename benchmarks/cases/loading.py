@@ -43,7 +43,7 @@ def slow_storage(fixed):
     def read(index):
         time.sleep(0.003)  # to blame
 
-    Trainer().fit(loader(70, read, num_workers=12 if fixed else 2))
+    Trainer().fit(loader(70, None if fixed else read, num_workers=2))
 
 
 @case("input_bound")

@@ -46,7 +46,7 @@ def a_loss_total_keeps_its_graph(fixed):
 
 @case("memory_growth", predicts=False)
 def forked_workers_copy_a_list(fixed):
-    index = [{"path": f"{number}.jpg"} for number in range(1_500_000)]
-    steps = 500
+    index = [{"path": f"{number}.jpg"} for number in range(2_500_000)]
+    steps = 1100
     each = len(index) // (steps * BATCH)
     Trainer().fit(loader(steps, lambda at: len(index[at * each : (at + 1) * each]), num_workers=1))

@@ -33,7 +33,7 @@ def train_on(x, y, optimizer):
 """
 
 
-def wait_for(condition, what="a condition", timeout_s=float(os.environ.get("W", 90))):
+def wait_for(condition, what="a condition", timeout_s=90):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"

@@ -51,7 +51,7 @@ class Terminal:
         return self.text
 
     def wait_for(self, *texts):
-        deadline = time.monotonic() + float(os.environ.get("W", 90))
+        deadline = time.monotonic() + 90
         while not all(text in self.text for text in texts):
             assert time.monotonic() < deadline, f"{texts} never showed on:\n{self.text}"
             self.read()

@@ -81,7 +81,7 @@ def timed(
                 _swap_compiler(compiler)
         try:
             result = original(*arguments, **options)
-            return result  # noqa: RET504 - `ended` needs it
+            return result
         except BaseException as error:
             raised = error
             raise

@@ -36,7 +36,7 @@ def install(torch: Any) -> None:
 
 
 def _wrap_scheduled_steps(kind: type) -> None:
-    """A scheduler made before watch() has given its optimizer a `step` that bypasses the class's."""
+    """A scheduler made before watch() gave its optimizer a `step` that bypasses the class's."""
     for optimizer in gc.get_referrers(kind, *_subclasses(kind)):
         if issubclass(type(optimizer), kind) and "step" in vars(optimizer):
             optimizer.step = _timed(optimizer.step, key=id(optimizer))

@@ -1,8 +1,8 @@
 """Copies a thread's stack in one go, while that thread cannot move.
 
 A plain loop over `f_back` can corrupt memory before Python 3.12: making a frame object may start a
-garbage collection, whose callbacks and finalizers let the other thread run on and pop the frame that
-is being read. So the collector is held off meanwhile. And so that the script never sees that, nor
+garbage collection, whose callbacks and finalizers let the other thread run on and pop the frame
+being read. So the collector is held off meanwhile. And so that the script never sees that, nor
 has its own `gc.disable()` undone, the work is one chain of iterators written in C, which runs no
 bytecode and therefore never gives up the GIL.
 """

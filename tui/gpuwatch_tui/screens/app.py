@@ -16,7 +16,7 @@ from gpuwatch_tui.sources.watcher import Watcher
 from gpuwatch_tui.widgets import banner
 from gpuwatch_tui.widgets.canvas import Canvas
 from gpuwatch_tui.widgets.scene import Scene
-from gpuwatch_tui.widgets.text import FAINT, STRONG, Line, justified, spaced, width_of
+from gpuwatch_tui.widgets.text import FAINT, STRONG, Line, fitted, justified, spaced, width_of
 
 _TABS = {"1": "Overview", "2": "GPUs", "3": "Events"}
 _MARGIN = 1
@@ -130,7 +130,7 @@ class Viewer(App[None]):
             scene = self._scene()
             body = [*self._body(scene, width, height), *[[]] * height][:height]
             lines = [banner.header(scene, width), *body, self._footer(scene, width)]
-        self.canvas.show([[(" " * _MARGIN, ""), *line] for line in lines])
+        self.canvas.show([[(" " * _MARGIN, ""), *fitted(line, width)] for line in lines])
 
     def _scene(self) -> Scene:
         watcher, now_ns = self._watcher, time.monotonic_ns()

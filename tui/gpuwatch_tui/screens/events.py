@@ -46,7 +46,10 @@ def draw(scene: Scene, width: int, height: int, scroll: int) -> tuple[list[Line]
     for event, _ in events:
         totals[event.cause] += event.duration_ns
     summary: list[Line] = [
-        [(_cause(cause), _colour(cause)), (f" {counts[cause]:,}× {units.duration(ns / 1e9)}", "")]
+        [
+            (_cause(cause), _colour(cause)),
+            (f" {units.count(counts[cause], 'time')}, {units.duration(ns / 1e9)} in all", ""),
+        ]
         for cause, ns in totals.most_common()
     ]
     rank_heading = "  rank" if len(run.ranks) > 1 else ""

@@ -1,5 +1,6 @@
 """Samples the machine that the viewer runs on."""
 
+import os
 import socket
 import threading
 import time
@@ -71,6 +72,7 @@ def _owner(pid: int) -> Owner:
         if process.status() == psutil.STATUS_ZOMBIE:
             return Owner(process.username(), "ended, and not yet reaped")
         command = redaction.redact_command(process.cmdline()[:_MOST_ARGUMENTS])
+        command[:1] = map(os.path.basename, command[:1])
         return Owner(process.username(), " ".join(command) or process.name())
     except psutil.AccessDenied:
         return Owner(None, "no permission to look at it")

@@ -39,7 +39,7 @@ def header(scene: Scene, width: int) -> Line:
 
 def _run_status(scene: Scene, run: Run) -> list[Line]:
     stuck = scene.verdict is not None and any(f.kind == "hang" for f in scene.verdict.findings)
-    state = "stuck" if stuck and run.state == "running" else run.state
+    state = run.state
     style = {"running": GOOD, "finished": ""}.get(state, TROUBLE)
     when = units.elapsed(run.t_ns / 1e9)
     if scene.paused:
@@ -48,6 +48,8 @@ def _run_status(scene: Scene, run: Run) -> list[Line]:
         [(state, style), (f" {when}", "")],
         [("step ", FAINT), (f"{run.steps(scene.end_ns if scene.paused else None):,}", "")],
     ]
+    if stuck and state == "running":
+        parts.append([("stuck", TROUBLE)])
     if run.state == "running" and not scene.paused and run.lead.pulse.silent_s > _STALE_S:
         parts.append([(f"last heard {units.elapsed(run.lead.pulse.silent_s)} ago", WARNING)])
     if not scene.is_whole_run and (doing := phrases.activity(run.lead, scene.end_ns)):
@@ -68,7 +70,7 @@ def headline(scene: Scene, width: int, height: int) -> list[Line]:
 
 def _no_job(scene: Scene) -> list[Line]:
     lines: list[Line] = [
-        [("No job. To see a script's training here, add: ", ""), (phrases.ADD_THE_LINE, STRONG)],
+        [("No job. To watch a training script, add: ", ""), (phrases.ADD_THE_LINE, STRONG)],
         [("Or run it with gpuwatch run -- python train.py, or try gpuwatch demo.", FAINT)],
     ]
     for track in scene.gpus:

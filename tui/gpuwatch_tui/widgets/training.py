@@ -117,7 +117,7 @@ def phase_bar(verdict: Verdict, width: int, most_lines: int) -> list[Line]:
 
 def line_table(verdict: Verdict, width: int, most: int) -> list[Line]:
     """The lines that the training thread is found on, and those that its workers are."""
-    window = verdict.windows[0]
+    window, line_width = verdict.windows[0], min(52, width // 2 - 6)
     rows: list[Line] = []
     for in_worker, room in ((False, most), (True, most // 3)):
         totals = by_line(window.sites(in_worker=in_worker), key=lambda total: total.phase)
@@ -128,15 +128,21 @@ def line_table(verdict: Verdict, width: int, most: int) -> list[Line]:
                 *fitted(
                     [("in workers" if in_worker else total.phase, phase_colour(total.phase))], 12
                 ),
-                *fitted([(where(total.site.place), "")], min(48, width // 2 - 4)),
-                (" " + (total.site.call or ""), FAINT),
+                *fitted([(where(total.site.place), "")], line_width),
+                (" " + _shortened(total.site.call or ""), FAINT),
             ]
             for total in totals[:room]
             if total.seconds >= 0.01 * whole_s > 0
         ]
         rows = rows[: most - len(found)] + found
-    heading = f" time  {'phase':12}{'line':{min(48, width // 2 - 4)}} calling"
+    heading = f" time  {'phase':12}{'line':{line_width}} calling"
     return [[(heading, FAINT)], *rows] if rows else []
+
+
+def _shortened(call: str) -> str:
+    """The package, and the last two names."""
+    names = [name for name in call.split(".") if name != "<locals>"]
+    return ".".join(names) if len(names) <= 3 else f"{names[0]} {names[-2]}.{names[-1]}"
 
 
 def throughput_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:

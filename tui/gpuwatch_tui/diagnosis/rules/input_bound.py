@@ -28,7 +28,7 @@ def check(case: Case) -> Finding | None:
     evidence += sampled_lines(totals, "the wait" if totals is own else "the loading")
     if blocked is not None:
         evidence.append(
-            f"Loading computed for {units.percent(1 - blocked)} of its time, and was blocked for the rest."
+            f"Loading was {units.percent(1 - blocked)} computing, and otherwise blocked."
         )
     if loader is not None:
         evidence.append(
