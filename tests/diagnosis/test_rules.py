@@ -193,7 +193,11 @@ def test_a_spell_that_passes_or_a_slow_start_is_no_slowdown(job):
 @pytest.mark.parametrize(
     ("part", "field", "words"),
     [
-        ("job", "memory_bytes", "The job's memory grows by 600 MiB a minute: full in about 1h35m"),
+        (
+            "job",
+            "memory_bytes",
+            "The job's memory grows by 600 MiB a minute: at this rate, full in 1h35m",
+        ),
         ("job", "workers_memory_bytes", "The workers' memory"),
         ("host", "shm_used_bytes", "/dev/shm"),
         ("gpu", "memory_used_bytes", "GPU 0's memory"),
@@ -310,3 +314,57 @@ def test_a_long_periodic_pause_keeps_its_true_share_between_pauses(job):
         job.pause("eval", 30_000)
     assert len(speedups) == 9
     assert speedups[-6:] == pytest.approx([1 / 0.9] * 6, rel=0.02)
+
+
+@pytest.mark.parametrize("pause", ["compile", "checkpoint"])
+def test_an_old_pause_does_not_blunt_the_live_view(job, pause):
+    job.fetch(0)
+    job.pause(pause, 3000)
+    job.train(3600, data=0, forward=300).train(120, data=600, forward=300)
+    assert judge_recent(job.run).findings[0].kind == "input_bound"
+    job.detector.span_began("checkpoint")
+    job.wait(90_000)
+    job.beat()
+    assert judge_recent(job.run).findings[0].kind == "input_bound"
+
+
+def test_many_small_stalls_do_not_push_out_the_pauses(job):
+    job.train(40, lambda step: step % 50 or job.pause("compile", 4000), **HEALTHY)
+    job.train(90, lambda step: step % 3 or job.step(**HEALTHY | {"backward": 30}), **HEALTHY)
+    assert findings(job)[0].kind == "recompile"
+
+
+def test_much_time_between_steps_is_a_finding_even_with_no_samples(job):
+    assert only(job.train(5, lambda _: job.wait(90), **HEALTHY), "host_code").place is None
+
+
+def test_an_xid_keeps_its_time_and_gives_way_once_it_is_old(job):
+    on_gpu(job).train(10, data=900, forward=900)
+    on_gpu(job, xids=[31]).train(700, data=900, forward=900)
+    assert [finding.kind for finding in findings(job)] == ["input_bound", "gpu_fault"]
+    assert findings(job)[1].evidence[0].startswith("First seen 12s")
+
+
+@pytest.fixture
+def ranks(job):
+    return job.train(5, **HEALTHY), Recording(rank=1, run=job.run).train(5, **HEALTHY)
+
+
+def test_a_rank_that_waits_for_another_to_save_is_not_stuck(ranks):
+    ranks[0].detector.span_began("checkpoint")
+    ranks[1].detector.backward_began()
+    assert [is_stuck_after(rank, 60) for rank in ranks] == [False, False]
+
+
+def test_the_stuck_rank_is_named_and_not_the_one_that_waits_for_it(ranks):
+    ranks[0].detector.backward_began()
+    ranks[1].detector.fetch_began(ranks[1].feed)
+    assert is_stuck_after(ranks[0], 9) and is_stuck_after(ranks[1], 8)
+    assert findings(ranks[0])[0].rank == 1
+
+
+def test_the_rank_that_died_is_named_while_others_live_and_after_they_are_stopped(ranks):
+    run = ranks[1].train(1).finish("failed", "out of memory").run
+    assert (run.state, run.error) == ("running", "Rank 1: out of memory")
+    ranks[0].process.pulse = Pulse("dead", cause="ended by SIGTERM")
+    assert (run.state, run.error) == ("failed", "Rank 1: out of memory")

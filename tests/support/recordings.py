@@ -13,10 +13,10 @@ GIB = 1 << 30
 class Recording(Loop):
     """`host`, `job` and `gpus` are sampled as they stand at each heartbeat."""
 
-    def __init__(self, name="test", run_id="0123456789", started_unix_s=1e9):
+    def __init__(self, name="test", run_id="0123456789", started_unix_s=1e9, rank=0, run=None):
         super().__init__()
-        self.name, self.run = name, Run(run_id)
-        self.process = self.run.process(0)
+        self.name, self.run = name, run or Run(run_id)
+        self.process = self.run.process(rank)
         self.host = structs.HostSample(0, 16, 2.0, 8 * GIB, 64 * GIB, 0.0, 0.0, 0, GIB)
         self.job = structs.JobSample(0, 16, 1.0, GIB, queued_ns=0)
         self.gpus = []
@@ -26,7 +26,7 @@ class Recording(Loop):
         self._sites = {}
         self._sampled = []
         elsewhere = structs.ProcessId(4242, 1, "another boot", "")
-        self.add(structs.Start(run_id, 0, 1, "node-1", elsewhere, started_unix_s, 0))
+        self.add(structs.Start(run_id, rank, rank + 1, "node-1", elsewhere, started_unix_s, 0))
 
     def add(self, *records):
         tick = len(self.frames) + 1

@@ -100,6 +100,13 @@ def test_bad_usage_names_its_cause(recorded, arguments, words):
     assert words in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.parametrize("command", ["report", "--plain"])
+def test_an_empty_journal_is_named(box, command):
+    box.write("", name="copy/rank-0.journal")
+    result = box.gpuwatch(command, "copy")
+    assert (result.returncode, "empty or damaged" in result.stderr) == (2, True)
+
+
 def test_no_runs(box):
     assert box.json("runs") == {"schema": 1, "runs": []}
     assert "gpuwatch.watch()" in box.gpuwatch("report").stderr

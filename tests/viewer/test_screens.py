@@ -65,12 +65,12 @@ def test_eight_gpus_fit_at_80_by_24_under_the_finding(tmp_path):
     assert "…" not in screen
 
 
-@pytest.mark.parametrize("size", [(20, 5), (50, 12), (80, 24), (120, 40), (200, 55)])
+@pytest.mark.parametrize("size", [(7, 40), (20, 5), (50, 12), (80, 24), (120, 40), (200, 55)])
 @pytest.mark.parametrize("gpus", [0, 1, 16])
 def test_every_page_fills_every_size_exactly(tmp_path, size, gpus):
     for screen in screens(input_bound(gpus).save(tmp_path), size, [*PAGES, "left", *PAGES]):
         assert [len(line) for line in screen.splitlines()] == [size[0]] * size[1]
-        assert "q quit" in screen
+        assert "q quit" in screen or size[0] < 20
 
 
 def test_with_no_gpu_training_gets_the_space(tmp_path):

@@ -21,6 +21,8 @@ def run(arguments: Namespace) -> int:
 
         return once.print_once(catalog, arguments.run, arguments.json)
     folder = catalog.find(arguments.run) if arguments.run else None
+    if folder is not None and catalog.summary(folder) is None:
+        catalog.open(str(folder))  # raises, with the reason
     if arguments.plain or not has_terminal():
         from gpuwatch_tui.commands import plain
 

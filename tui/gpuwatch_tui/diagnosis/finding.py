@@ -1,5 +1,6 @@
 """What a rule is given, and what it gives back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -39,6 +40,7 @@ class Case:
     window: Window
     node: Window  # of the rank that samples this rank's host
     ranks_on_node: int = 1
+    peers: Sequence[Window] = ()  # every rank's, this one's included
     threshold: float = THRESHOLD
 
     def matters(self, lost_s: float) -> bool:

@@ -1,7 +1,7 @@
 """Runs every rule on every rank, and puts the worst finding first."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Final
 
 from gpuwatch_tui.diagnosis.finding import THRESHOLD, Case, Finding
@@ -46,6 +46,7 @@ _ONCE_TRAINING: Final[dict[str, Rule]] = {
     "gpu_throttled": gpu_throttled.check,
     "idle_gpu": idle_gpu.check,
 }
+_OF_PAUSES: Final = ("eval", "checkpoint", "recompile", "worker_startup")
 _FEWEST_STEPS: Final = 3
 _SHORTEST_LIVE_S: Final = 2.0
 _SHORTEST_ENDED_S: Final = 0.2
@@ -62,13 +63,18 @@ class Verdict:
 
 
 def judge_whole(run: Run) -> Verdict:
-    return _judge(run, [Window.whole(process) for process in run.ranks], ())
+    return _judge(run, [Window.whole(process) for process in run.ranks], [], is_whole=True)
 
 
 def judge_recent(run: Run, t_ns: int | None = None, earlier: Verdict | None = None) -> Verdict:
     """`earlier` is the verdict on show, so that findings near a threshold do not flicker."""
     windows = [Window.recent(p, p.t_ns if t_ns is None else t_ns) for p in run.ranks]
-    return _judge(run, windows, [finding.kind for finding in earlier.findings] if earlier else ())
+    return _judge(
+        run,
+        windows,
+        [finding.kind for finding in earlier.findings] if earlier else [],
+        is_whole=False,
+    )
 
 
 def judge_now(run: Run, earlier: Verdict | None = None) -> Verdict:
@@ -76,33 +82,37 @@ def judge_now(run: Run, earlier: Verdict | None = None) -> Verdict:
     return judge_recent(run, earlier=earlier) if run.state == "running" else judge_whole(run)
 
 
-def _judge(run: Run, windows: list[Window], shown: Collection[str]) -> Verdict:
-    worst: dict[str, Finding] = {}
+def _judge(run: Run, windows: list[Window], shown: list[str], is_whole: bool) -> Verdict:
+    shortest_s = _SHORTEST_LIVE_S if run.state == "running" else _SHORTEST_ENDED_S
+    worst: dict[str, tuple[tuple[int, float], Finding]] = {}
     judged = False
     for window in windows:
-        shortest_s = _SHORTEST_LIVE_S if run.state == "running" else _SHORTEST_ENDED_S
         ready = window.last.steps >= _FEWEST_STEPS and window.seconds >= shortest_s
         judged |= ready
         neighbours = [other for other in windows if _host(other.process) == _host(window.process)]
         node = next((other for other in neighbours if other.process.host.items), window)
-        case = Case(window, node, len(neighbours))
+        cycles = window if is_whole else window.whole_cycles()
         for kind, rule in (_ALWAYS | (_ONCE_TRAINING if ready else {})).items():
-            finding = rule(replace(case, threshold=_STAYING_THRESHOLD) if kind in shown else case)
-            if finding and (kind not in worst or (finding.lost_s or 0) > (worst[kind].lost_s or 0)):
-                worst[kind] = finding
-    return Verdict(_ranked(list(worst.values()), list(shown)), judged, windows)
+            threshold = _STAYING_THRESHOLD if kind in shown else THRESHOLD
+            seen = cycles if kind in _OF_PAUSES else window
+            if finding := rule(Case(seen, node, len(neighbours), windows, threshold)):
+                weight = _weight(finding, seen, leads=kind in shown[:1])
+                if kind not in worst or weight > worst[kind][0]:
+                    worst[kind] = weight, finding
+    ranked = sorted(worst.values(), key=lambda pair: pair[0], reverse=True)
+    return Verdict([finding for _, finding in ranked], judged, windows)
 
 
 def _host(process: Process) -> str | None:
     return process.start.host if process.start else None
 
 
-def _ranked(findings: list[Finding], shown: list[str]) -> list[Finding]:
-    def weight(finding: Finding) -> tuple[bool, bool, float]:
-        lost_s = finding.lost_s or 0.0
-        if finding.kind == "slowdown":  # a symptom, so a cause that explains most of it goes first
-            lost_s *= 0.5
-        bonus = _STAYING_BONUS if finding.kind in shown[:1] else 1.0
-        return finding.kind == "hang", finding.kind == "gpu_fault", lost_s * bonus
-
-    return sorted(findings, key=weight, reverse=True)
+def _weight(finding: Finding, window: Window, leads: bool) -> tuple[int, float]:
+    share = (finding.lost_s or 0.0) / max(window.seconds, 1e-9)
+    if finding.kind == "hang":
+        return 2 + hang.suspicion(window), share
+    if finding.kind == "slowdown":  # a symptom, so a cause that explains most of it goes first
+        share /= 2
+    return int(finding.kind == "gpu_fault" and finding.urgent), share * (
+        _STAYING_BONUS if leads else 1
+    )

@@ -57,13 +57,27 @@ class Run:
 
     @property
     def state(self) -> RunState:
-        return self.culprit.state
+        is_running = any(process.state == "running" for process in self.ranks)
+        return "running" if is_running else self.culprit.state
 
     @property
     def culprit(self) -> Process:
-        """The rank whose state is the run's: a failure explains the kills that follow it."""
-        order = ("running", "failed", "killed", "finished")
-        return min(self.ranks, key=lambda process: (order.index(process.state), process.t_ns))
+        """The rank that died first, if any has. A launcher sends SIGTERM to those that are left."""
+
+        def order(process: Process) -> tuple[bool, float]:
+            started_unix_s = process.start.unix_s if process.start else 0
+            return "SIGTERM" in (process.pulse.cause or ""), started_unix_s + process.t_ns / 1e9
+
+        return min((p for p in self.ranks if p.error), key=order, default=self.lead)
+
+    @property
+    def error(self) -> str | None:
+        culprit = self.culprit
+        return (
+            f"Rank {culprit.rank}: {culprit.error}"
+            if culprit.error and self.world_size > 1
+            else culprit.error
+        )
 
     def _progress(self, t_ns: int | None) -> list[Progress]:
         found = (p.progress.latest if t_ns is None else p.progress.at(t_ns) for p in self.ranks)

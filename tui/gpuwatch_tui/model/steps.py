@@ -12,7 +12,7 @@ from gpuwatch_tui.model.series import Series
 _BUCKETS_PER_E: Final = 500  # percentiles are good to 0.2%
 _BLOCK_NS: Final = 250_000_000
 _SHORTEST_EVENT_NS: Final = 20_000_000
-_MAX_EVENTS: Final = 2000
+MAX_EVENTS: Final = 1000  # of each cause, so that many small stalls do not push out the pauses
 WORKER_START: Final = "worker start"
 
 
@@ -83,7 +83,7 @@ class StepHistory:
     def __init__(self) -> None:
         self.training_began_ns: int | None = None
         self.first_compile_ns = 0
-        self.events: deque[Event] = deque(maxlen=_MAX_EVENTS)
+        self.events: dict[str, deque[Event]] = {}
         self.worker_starts: Series[Event] = Series()  # `step` holds how many there have been
         self._forget_steps()
 
@@ -178,11 +178,10 @@ class StepHistory:
             pauses[max(spent, key=lambda name: spent[name] - typical.get(name, 0))] = int(extra_ns)
         elif stretch.steps == 1:
             self._typical = times
-        self.events.extend(
-            Event(stretch.t_ns, step, length_ns, cause, stretch.duration_ns)
-            for cause, length_ns in pauses.items()
-            if length_ns >= _SHORTEST_EVENT_NS
-        )
+        for cause, length_ns in pauses.items():
+            if length_ns >= _SHORTEST_EVENT_NS:
+                event = Event(stretch.t_ns, step, length_ns, cause, stretch.duration_ns)
+                self.events.setdefault(cause, deque(maxlen=MAX_EVENTS)).append(event)
 
     def times(self) -> StepTimes | None:
         """In seconds, over the whole run."""

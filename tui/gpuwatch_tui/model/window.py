@@ -1,5 +1,6 @@
 """What one process did between two heartbeats: the evidence for findings and for the screen."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -52,27 +53,34 @@ class Window:
 
     @classmethod
     def recent(cls, process: Process, end_ns: int) -> "Window":
-        """The last minute, or longer where that would cut the job's rhythm in two.
-
-        A job that validates for a minute in every ten loses a tenth of its time, whichever minute
-        one looks in. So the window reaches back to cover whole cycles of its long pauses.
-        """
+        """Holds the last minute of training, however long the pauses in it."""
         span_ns = max(RECENT_NS, int(_RECENT_STEPS * (process.steps.usual_ns or 0)))
-        pauses = [
-            event.t_ns
-            for event in process.steps.events
-            if event.duration_ns >= _LONG_PAUSE_NS
-            and event.cause in (*PAUSES, WORKER_START)
-            and end_ns - _LONGEST_CYCLE_NS < event.t_ns <= end_ns
-        ]
-        now = process.progress.at(end_ns)
-        pauses = sorted(set(pauses))[-4:]
-        if len(pauses) > 1 and end_ns - pauses[-1] < 3 * (pauses[-1] - pauses[-2]) + span_ns:
+        heartbeats = process.progress.items
+        wanted_ns = _unpaused_ns(process.progress.at(end_ns) or _BEFORE_WATCH) - span_ns
+        index = bisect_right(heartbeats, wanted_ns, key=_unpaused_ns)
+        return cls(process, heartbeats[index - 1].t_ns if index else -1, end_ns)
+
+    def whole_cycles(self) -> "Window":
+        """Reaches back far enough to judge long pauses. A job that validates for one minute in ten
+        loses a tenth of its time, whichever minute one looks in."""
+        process, end_ns = self.process, self.end_ns
+        pauses = sorted(
+            {
+                event.t_ns
+                for cause in (*PAUSES, WORKER_START)
+                for event in process.steps.events.get(cause, ())
+                if event.duration_ns >= _LONG_PAUSE_NS and event.step > 1
+                if end_ns - _LONGEST_CYCLE_NS < event.t_ns <= end_ns
+            }
+        )[-4:]
+        last_step = process.steps.stretches.at(end_ns)
+        is_late = last_step is not None and end_ns - last_step.t_ns >= _LONG_PAUSE_NS
+        if len(pauses) > 1 and end_ns - pauses[-1] < 3 * (pauses[-1] - pauses[-2]) + RECENT_NS:
             cycle_ns = (pauses[-1] - pauses[0]) // (len(pauses) - 1)
-            span_ns = cycle_ns * max(2, -(-span_ns // cycle_ns))
-        elif len(pauses) == 1 or (now is not None and now.activity in PAUSES):
-            span_ns = _LONGEST_CYCLE_NS
-        return cls(process, end_ns - span_ns, end_ns)
+            return Window(process, end_ns - cycle_ns * max(2, -(-RECENT_NS // cycle_ns)), end_ns)
+        if len(pauses) == 1 or (is_late and self.last.activity in PAUSES):
+            return Window(process, end_ns - _LONGEST_CYCLE_NS, end_ns)
+        return self
 
     @cached_property
     def time_s(self) -> dict[str, float]:
@@ -101,8 +109,8 @@ class Window:
     def events(self, cause: str) -> list[Event]:
         return [
             event
-            for event in self.process.steps.events
-            if event.cause == cause and self.first.t_ns < event.t_ns <= self.end_ns
+            for event in self.process.steps.events.get(cause, ())
+            if self.first.t_ns < event.t_ns <= self.end_ns
         ]
 
     @cached_property
@@ -159,6 +167,10 @@ class Window:
             for total in self._sites
             if total.in_worker == in_worker and (not phases or total.phase in phases)
         ]
+
+
+def _unpaused_ns(progress: Progress) -> int:
+    return progress.t_ns - sum(progress.time_ns.get(pause, 0) for pause in PAUSES)
 
 
 def site_totals(process: Process, start_ns: int, end_ns: int) -> list[SiteTotal]:

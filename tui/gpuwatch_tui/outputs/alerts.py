@@ -68,8 +68,8 @@ def _troubles(
             yield summary, alert("gpu_fault", summary, gpu=objects.gpu([sample]))
     for run, verdict in runs:
         heading = objects.run_heading(run)
-        if run.state in ("failed", "killed"):
-            summary = f"{run.name} {run.state}: {run.culprit.error}"
+        if run.error is not None:
+            summary = f"{run.name} {run.culprit.state}: {run.error}"
             yield (run.id, "death"), alert("death", summary, run=heading)
         for found in verdict.findings if run.state == "running" else ():
             if found.kind in ("hang", "gpu_fault") and found.summary not in local_faults:

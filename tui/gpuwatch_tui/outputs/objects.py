@@ -90,7 +90,7 @@ def _highest(values: list[Any]) -> Any:
 
 
 def run_heading(run: Run) -> Object:
-    return {"id": run.id, "name": run.name, "state": run.state, "error": run.culprit.error}
+    return {"id": run.id, "name": run.name, "state": run.state, "error": run.error}
 
 
 def recorded_gpus(windows: list[Window]) -> list[list[GpuSample]]:

@@ -8,7 +8,7 @@ from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.run import Pace, Run
 
 ADD_THE_LINE = "import gpuwatch; gpuwatch.watch()"
-HEALTHY = "Healthy: no cause costs as much as 5% of the time"
+HEALTHY = "Healthy: no bottleneck found"
 _ACTIVITIES = {
     "eval": "validating",
     "checkpoint": "saving a checkpoint",

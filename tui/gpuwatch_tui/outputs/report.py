@@ -38,10 +38,9 @@ def lines(run: Run, verdict: Verdict) -> Iterator[str]:
 
 def _ending(run: Run) -> Iterator[str]:
     process = run.culprit
-    if process.error is None:
+    if run.error is None:
         return
-    whose = f"Rank {process.rank}: " if len(run.ranks) > 1 else ""
-    yield from wrapped(whose + process.error, "▲ ")[:6]
+    yield from wrapped(run.error, "▲ ")[:6]
     for line in (process.last_words or "").splitlines()[-_MOST_TRACEBACK_LINES:]:
         yield from wrapped(line, "    ", "        ")[:3]
     yield from wrapped(phrases.last_memory(process) or "", "  ")

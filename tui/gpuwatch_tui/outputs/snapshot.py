@@ -75,7 +75,7 @@ def lines(machine: Machine, runs: list[tuple[Run, Verdict]]) -> Iterator[str]:
     for run, verdict in runs:
         yield ""
         yield from wrapped("   ".join(_figures(run)))
-        yield from wrapped(run.culprit.error or "", "▲ ")[:3]
+        yield from wrapped(run.error or "", "▲ ")[:3]
         for finding in verdict.findings:
             yield from wrapped(phrases.summary(finding, run), "▲ ")
             yield from wrapped(phrases.advice(finding), "  ")
@@ -99,8 +99,8 @@ def one_line(machine: Machine, run: Run | None, verdict: Verdict | None) -> str:
     if run is None or verdict is None:
         host = phrases.host_figures(machine.host.latest) if machine.host.latest else []
         return "   ".join([*parts, *map(" ".join, host), "no job"])
-    if run.culprit.error:
-        parts.append(f"▲ {run.culprit.error}")
+    if run.error:
+        parts.append(f"▲ {run.error}")
     elif verdict.findings:
         parts.append(f"▲ {phrases.summary(verdict.findings[0], run)}")
     else:

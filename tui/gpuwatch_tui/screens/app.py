@@ -195,7 +195,7 @@ class Viewer(App[None]):
         if self._page in ("Findings", "Help"):
             hints.append(key("esc", "back"))
         elif scene.verdict is not None and (
-            scene.verdict.findings or (scene.run and scene.run.culprit.error)
+            scene.verdict.findings or (scene.run and scene.run.error)
         ):
             hints.append(key("enter", "why"))
         if len(self._watcher.choices()) > 1:

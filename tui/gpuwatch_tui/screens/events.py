@@ -5,7 +5,7 @@ from collections import Counter
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import culprit, where
 from gpuwatch_tui.model.process import Process
-from gpuwatch_tui.model.steps import WORKER_START, Event
+from gpuwatch_tui.model.steps import MAX_EVENTS, WORKER_START, Event
 from gpuwatch_tui.model.window import site_totals
 from gpuwatch_tui.widgets.scene import Scene
 from gpuwatch_tui.widgets.text import FAINT, TROUBLE, Line, fitted, flowed, phase_colour
@@ -31,21 +31,23 @@ def draw(scene: Scene, width: int, height: int, scroll: int) -> tuple[list[Line]
         (
             (e, p)
             for p in run.ranks
-            for e in p.steps.events
+            for kept in p.steps.events.values()
+            for e in kept
             if e.t_ns <= scene.end_ns or not scene.paused
         ),
         key=lambda pair: -pair[0].t_ns,
     )
     top: list[Line] = [[]]
-    if run.culprit.error and not scene.paused:
-        top.append([(f"▲ {run.state} at step {run.steps():,}: {run.culprit.error}", TROUBLE)])
+    if run.error and not scene.paused:
+        top.append([(f"▲ {run.culprit.state} at step {run.steps():,}: {run.error}", TROUBLE)])
     if not events:
         return [*top, [("No stall or pause so far.", "")]], 0
     counts = Counter(event.cause for event, _ in events)
     totals: Counter[str] = Counter()
     for event, _ in events:
         totals[event.cause] += event.duration_ns
-    summary: list[Line] = [
+    is_cut = any(len(kept) == MAX_EVENTS for p in run.ranks for kept in p.steps.events.values())
+    summary: list[Line] = [[(f"The last {MAX_EVENTS:,} of each cause:", FAINT)]] * is_cut + [
         [
             (_cause(cause), _colour(cause)),
             (f" {units.count(counts[cause], 'time')}, {units.duration(ns / 1e9)} in all", ""),

@@ -25,8 +25,8 @@ def draw(scene: Scene, width: int) -> list[Line]:
     lines: list[Line] = [
         [(f"Judged on {'all' if scene.is_whole_run else 'the last'} {judged} of training", FAINT)]
     ]
-    if run.culprit.error and not scene.paused:
-        lines += [[], *paragraph(run.culprit.error, width, TROUBLE, "▲ ")]
+    if run.error and not scene.paused:
+        lines += [[], *paragraph(run.error, width, TROUBLE, "▲ ")]
         lines += paragraph(phrases.last_memory(run.culprit) or "", width, first="  ")
         lines += [[(f"  {line}", "")] for line in (run.culprit.last_words or "").splitlines()]
     for finding in verdict.findings:

@@ -48,6 +48,9 @@ class Catalog:
                     self._ended[name] = entry
         return sorted(entries, key=lambda entry: -entry.started_unix_s)
 
+    def summary(self, folder: Path) -> Entry | None:
+        return self._read(folder, folder.name in live_sockets(folder.parent))
+
     def _read(self, folder: Path, has_socket: bool) -> Entry | None:
         try:
             run = _glance(folder)

@@ -31,6 +31,7 @@ class Watcher:
         self.folder = folder
         self.only_pid = only_pid
         self.has_looked = False
+        self._reported = 0.0
         self._catalog = catalog
         self._local = LocalSampler(self.lock)
         self.machine = self._local.machine
@@ -81,6 +82,9 @@ class Watcher:
             self._local.sample_host()
             self._local.sample_gpus()
             period_s = PERIOD_S
+            # The other thread's report redraws the screen, unless it is loading or blocked.
+            if time.monotonic() - self._reported > 1.2 * PERIOD_S:
+                self.on_change()
 
     def _follow_runs(self) -> None:
         while not self._stopped.is_set():
@@ -90,7 +94,7 @@ class Watcher:
             if not self.is_pinned:
                 self.folder = self._most_relevant()
             self._poll()
-            self.has_looked = True
+            self.has_looked, self._reported = True, time.monotonic()
             self.on_change()
             self._wake.wait(max(0.1, PERIOD_S - (time.monotonic() - began)))
         if self._follower is not None:

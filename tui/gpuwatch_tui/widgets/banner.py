@@ -84,8 +84,8 @@ def _no_job(scene: Scene) -> list[Line]:
 
 def _diagnosis(scene: Scene, run: Run, verdict: Verdict, width: int, height: int) -> list[Line]:
     others = list(verdict.findings)
-    if run.culprit.error and not scene.paused:
-        lines = paragraph(run.culprit.error, width, TROUBLE, "▲ ")[:2]
+    if run.error and not scene.paused:
+        lines = paragraph(run.error, width, TROUBLE, "▲ ")[:2]
         lines += paragraph(phrases.last_memory(run.culprit) or "", width, "", "  ")[:1]
     elif others:
         first = others.pop(0)

@@ -117,7 +117,7 @@ def phase_bar(verdict: Verdict, width: int, most_lines: int) -> list[Line]:
 
 def line_table(verdict: Verdict, width: int, most: int) -> list[Line]:
     """The lines that the training thread is found on, and those that its workers are."""
-    window, line_width = verdict.windows[0], min(52, width // 2 - 6)
+    window, line_width = verdict.windows[0], max(4, min(52, width // 2 - 6))
     rows: list[Line] = []
     for in_worker, room in ((False, most), (True, most // 3)):
         totals = by_line(window.sites(in_worker=in_worker), key=lambda total: total.phase)

@@ -3,6 +3,7 @@ from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Case, Finding
 
 _PROGRAM_XIDS = {13, 31, 43, 45}
+_OLD_NS = 600_000_000_000  # an Xid that the job has outlived this long no longer heads the screen
 
 
 def check(case: Case) -> Finding | None:
@@ -10,12 +11,16 @@ def check(case: Case) -> Finding | None:
     for index, series in sorted(window.process.gpus.items()):
         for sample in reversed(series.between(window.first.t_ns, window.end_ns)):
             if (fault := describe(sample)) is not None:
+                since_ns = next(seen.t_ns for seen in series.items if describe(seen) == fault)
+                has_passed = fault[0].startswith("reported") and window.end_ns - since_ns > _OLD_NS
                 return case.finding(
                     "gpu_fault",
                     f"GPU {index} {fault[0]}",
                     fault[1],
-                    evidence=[f"{sample.uuid}, {units.elapsed(sample.t_ns / 1e9)} into the run."],
-                    urgent=True,
+                    evidence=[
+                        f"First seen {units.elapsed(since_ns / 1e9)} into the run: {sample.uuid}"
+                    ],
+                    urgent=not has_passed,
                 )
     return None
 

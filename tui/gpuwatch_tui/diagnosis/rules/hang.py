@@ -2,6 +2,7 @@ from gpuwatch.records.structs import PHASES, Place, Progress, Stack
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Case, Finding, where
 from gpuwatch_tui.model.process import Process
+from gpuwatch_tui.model.window import Window
 
 SHORTEST_S = 5.0
 _USUAL_STEPS = 10
@@ -55,6 +56,17 @@ def check(case: Case) -> Finding | None:
     )
 
 
+def suspicion(window: Window) -> int:
+    """When one rank sticks, all do. Those in a backward pass are likely waiting for the culprit."""
+    if window.process.overdue_s >= SHORTEST_S:
+        return 3
+    return (
+        2
+        if window.last.fetching
+        else int(window.last.activity not in ("backward", "communication"))
+    )
+
+
 def _is_long_work(now: Progress, stacks: list[Stack], case: Case) -> bool:
     if now.fetching:
         # Before a worker has begun on a batch, it is still importing the script.
@@ -64,7 +76,11 @@ def _is_long_work(now: Progress, stacks: list[Stack], case: Case) -> bool:
         return starts_workers or (
             waits_for_worker and not has_workers and not _sampling_is_off(case)
         )
-    return now.activity in _LONG_WORK or now.activity not in PHASES or not now.steps
+    # While one rank saves or validates, the others wait for it.
+    doing = [peer.last for peer in case.peers if peer.process.state == "running"]
+    return any(
+        p.activity in _LONG_WORK or p.activity not in PHASES or not p.steps for p in (now, *doing)
+    )
 
 
 def _sampling_is_off(case: Case) -> bool:

@@ -3,6 +3,7 @@ from gpuwatch_tui.diagnosis.finding import Case, Finding, at, culprit, sampled_l
 from gpuwatch_tui.model.window import SiteTotal
 
 _PART_OF_TRAINING = ("upkeep", "model", "anomaly")
+_SURELY_NOT_UPKEEP = 0.3  # of the time, where there are no samples to tell
 _ADVICE = {
     "logging": "Run {} less often, or hand it to a background thread.",
     "sync": "{} waits for the device: keep the value there, and read it every so many steps.",
@@ -16,6 +17,8 @@ def check(case: Case) -> Finding | None:
     sampled_s = sum(total.seconds for total in between)
     # The probes time the span; samples only say how much of it is `zero_grad` and the like.
     lost_s = window.time_s["other"] * sum(t.seconds for t in totals) / sampled_s if between else 0.0
+    if not between and window.share("other") > _SURELY_NOT_UPKEEP:
+        lost_s = window.time_s["other"]
     inside_s = 0.0
     if not window.last.device_timed:  # on a device, queued work may hide these
         inside = [t for t in window.sites(["forward", "optimizer"]) if t.site.role == "logging"]

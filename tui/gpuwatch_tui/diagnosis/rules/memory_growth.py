@@ -25,7 +25,8 @@ class _Pool(NamedTuple):
 def check(case: Case) -> Finding | None:
     growing = []
     for pool in _pools(case):
-        rate = _steady_growth([(t_ns, used) for t_ns, used in pool.used if used is not None])
+        known = [(t_ns, used) for t_ns, used in pool.used if used is not None]
+        rate, pool = _steady_growth(known), pool._replace(used=[*known])
         if rate is not None and pool.free_bytes is not None:
             growing.append((max(0, pool.free_bytes) / rate, rate, pool))
     if not growing:
@@ -33,17 +34,19 @@ def check(case: Case) -> Finding | None:
     left_s, rate, pool = min(growing, key=lambda found: found[0])
     if left_s > _LONGEST_WORTH_SAYING_S:
         return None
+    span_s = (pool.used[-1][0] - pool.used[0][0]) / 1e9
     return case.finding(
         "memory_growth",
         f"{pool.name} grows by {units.size(rate * 60)} a minute: "
-        f"full in about {units.elapsed(left_s)}",
+        f"at this rate, full in {units.elapsed(left_s)}",
         pool.advice,
         evidence=[
-            f"It went from {units.size(pool.used[0][1])} to {units.size(pool.used[-1][1])}, "
+            f"It went from {units.size(pool.used[0][1])} to {units.size(pool.used[-1][1])} "
+            f"in {units.duration(span_s)}, "
             f"and {units.size(pool.free_bytes)} is left."
         ],
         estimated=True,
-        urgent=left_s < _URGENT_S,
+        urgent=left_s < min(_URGENT_S, 30 * span_s),
     )
 
 
