@@ -90,7 +90,7 @@ def a_few_cheap_recompiles():
     """Padding would stop them, and cost more than they do."""
     trainer = Trainer(paced=False)
     activation = torch.compile(lambda x: x.tanh(), backend="eager", dynamic=False)
-    for step, (pixels, labels) in enumerate(loader(400)):
+    for step, (pixels, labels) in enumerate(loader(600)):
         size = 29 + step % 4
         trainer.step(activation(pixels[:size]), labels[:size])
 

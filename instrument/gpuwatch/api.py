@@ -72,7 +72,7 @@ def batches(source: Iterable[T]) -> Iterable[T]:
     if _probes is None:
         return source
     if isinstance(source, Iterator):
-        return cast(Iterable[T], _probes.loader.TimedIterator(source))
+        return cast(Iterable[T], _probes.loader.timed_iterator(source))
     return _SizedBatches(source) if hasattr(source, "__len__") else _Batches(source)
 
 
@@ -82,7 +82,7 @@ class _Batches(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         iterator = iter(self._source)
-        return iterator if _probes is None else _probes.loader.TimedIterator(iterator)
+        return iterator if _probes is None else _probes.loader.timed_iterator(iterator)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_source"), name)
@@ -91,6 +91,9 @@ class _Batches(Generic[T]):
 class _SizedBatches(_Batches[T]):
     def __len__(self) -> int:
         return len(cast(Any, self._source))
+
+    def __getitem__(self, key: Any) -> Any:
+        return cast(Any, self._source)[key]
 
 
 class phase:

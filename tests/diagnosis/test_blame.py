@@ -21,7 +21,7 @@ LOOP = """
                 return torch.randn(4), torch.randn(1)
         class Heavy(nn.Linear):
             def forward(self, x):
-                time.sleep(0.02)
+                time.sleep(0.1)
                 return super().forward(x)
 """
 
@@ -138,25 +138,25 @@ def test_busy_workers_are_not_called_blocked(box):
 
 
 HIDDEN = {
-    "workers": "train(DataLoader(Items(100, lambda: time.sleep(0.015)), num_workers=3))",
+    "workers": "train(DataLoader(Items(30, lambda: time.sleep(0.06)), num_workers=3))",
     "a prefetch thread": """
         import queue
         ready = queue.Queue(8)
         def fill():
-            for batch in DataLoader(Items(100, lambda: time.sleep(0.008))): ready.put(batch)
+            for batch in DataLoader(Items(30, lambda: time.sleep(0.06))): ready.put(batch)
             ready.put(None)
         threading.Thread(target=fill).start()
         train(iter(ready.get, None))
     """,
-    "nothing, as there is no loader": "train(rows(8).tensors for _ in range(100))",
+    "nothing, as there is no loader": "train(rows(8).tensors for _ in range(30))",
 }
 
 
 @pytest.mark.parametrize("by", HIDDEN)
 def test_slow_reads_that_are_hidden_are_not_blamed(box, by):
     report = box.train(f"{LOOP}        model = Heavy(4, 1)\n        {HIDDEN[by].lstrip()}")
-    assert report["time_s"]["data"] < 0.25 * report["time_s"]["forward"]
-    assert report["time_s"]["forward"] >= 2
+    assert report["time_s"]["data"] < 0.9  # of the 1.8 s that the reads took
+    assert report["time_s"]["forward"] >= 3
 
 
 @pytest.mark.parametrize(

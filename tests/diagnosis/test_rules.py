@@ -111,8 +111,7 @@ def test_the_gain_from_removing_a_sync_is_capped_by_the_devices_idle_time(job):
 @pytest.mark.parametrize(("call", "line"), [("gc.collect", 41), ("make_lists", None)])
 def test_gc_blames_a_line_only_if_it_asks_for_the_collection(job, call, line):
     def each_step(_):
-        job.wait(5)
-        job.detector.collected(5_000_000)
+        job.collect(5)
         job.sampled("gc", 5, call=call)
 
     finding = only(job.train(10, each_step, **HEALTHY), "gc")

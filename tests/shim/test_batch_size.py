@@ -21,6 +21,7 @@ class Slotted:
         ones(7, 3),
         np.ones((7, 32)),
         [ones(7, 3), ones(7)],
+        [ones(7)] * 20,
         [[ones(7, 3), ones(7, 3)], ones(7)],
         (["a"] * 7, ones(7)),
         {"scale": tensor(2.0), "inputs": {"x": ones(7, 3)}},
@@ -45,6 +46,8 @@ def test_samples_of_usual_batches(batch):
         (([ones(3, 9, 9)] * 7, [{"boxes": ones(2, 4)}] * 7), 7, 8, 7),  # lists, for detection
         ((ones(5, 3), ones(5)), 8, 8, 5),  # bad items dropped
         ({"input_ids": ones(1, 900), "labels": ones(1, 900)}, 8, 8, 8),  # packed
+        (((ones(3, 9, 9),), ({"boxes": ones(2, 4)},)), 1, 1, 1),
+        ((ones(128, 13), ones(26, 128), [ones(5)], ones(128, 1)), 1, 1, 128),  # batched already
         ((ones(35, 8), ones(35, 8)), None, 8, 8),
         ((ones(5, 3), ones(5)), None, 8, 5),
     ],

@@ -1,6 +1,7 @@
 import pytest
 
 from gpuwatch.timeline.device_clock import DeviceClock
+from gpuwatch_tui.sources.follower import load
 from support.box import TORCH_PRELUDE
 from support.devices import SimulatedDevice
 from support.loops import MS, Loop
@@ -125,6 +126,19 @@ def test_a_device_error_falls_back_on_the_host_clock():
     assert [str(error) for error in loop.failures] == ["CUDA error: an illegal memory access"]
     assert loop.progress().steps == 3
     assert sum(sum(record.counts) for record in loop.records) == 3
+
+
+def test_a_scalar_on_the_device_is_read_once_its_copy_is_done_and_the_last_is_kept(box):
+    box.train("""
+        from support.devices import imitate_cuda
+        device, on_device = imitate_cuda(torch)
+        device.launch(10**12)
+        for value in (1.0, 2.0, 3.0): gpuwatch.log(loss=on_device(torch.tensor(value)))
+        assert gpuwatch.probes.guard.session.scalars.take() == {}
+        device.completed = lambda event: True
+        gpuwatch.log(once=on_device(torch.tensor(9.0)))
+    """)
+    assert load(next(box.runs.iterdir())).lead.scalars.latest.values == {"loss": 3, "once": 9}
 
 
 def test_through_torch_a_simulated_gpu_is_timed_matched_by_uuid_and_never_waited_for(box, driver):

@@ -93,7 +93,6 @@ def test_with_a_run_folder_that_blocks(box, baseline):
         ("backward_ended", "the backward probe", 5),
         ("update_began", "the optimizer probe", 0),
         ("span_ended", "the checkpoint probe", 5),
-        ("collected", "the garbage collection probe", 5),
     ],
 )
 def test_a_probe_that_fails_turns_itself_off_and_says_so_once(box, method, part, steps):
@@ -102,7 +101,7 @@ def test_a_probe_that_fails_turns_itself_off_and_says_so_once(box, method, part,
         Detector.{method} = lambda *_: 1 / 0
         optimizer = sgd()
         for x, y in DataLoader(rows(40), batch_size=8):
-            train_on(x, y, optimizer); torch.save(x, "saved"); gc.collect(0)
+            train_on(x, y, optimizer); torch.save(x, "saved")
     """)
     assert box.stderr.count(f"{part} is off") == 1
     assert [note.lower() for note in report["notes"]] == [
@@ -197,6 +196,38 @@ def test_a_forked_child_leaves_the_run_alone(box):
     job.kill()
     job.wait()
     assert "SIGKILL" in box.report()["run"]["error"]
+
+
+def test_no_exception_from_a_signal_handler_is_lost_or_turns_a_probe_off(box):
+    report = box.train("""
+        import random, signal
+        def expire(number, frame): raise TimeoutError
+        signal.signal(signal.SIGALRM, expire)
+        source = gpuwatch.batches(iter(lambda: [[] for _ in range(300)], None))
+        kept = []
+        for _ in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.003))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    kept = [*kept[-50:], next(source)]
+                    gpuwatch.step()
+                time.sleep(30)
+                sys.exit("an exception was lost")
+            except TimeoutError:
+                pass
+    """)
+    assert report["notes"] == []
+
+
+def test_torchscript_can_still_save_and_batches_keeps_its_sources_interface(box):
+    report = box.train("""
+        @torch.jit.script
+        def save(x: torch.Tensor): torch.save(x, "saved")
+        assert len(gpuwatch.batches(iter(DataLoader(rows(8))))) == 8
+        assert gpuwatch.batches([4, 5])[1] == 5
+        gpuwatch.batches(x for x in "ab").close()
+    """)
+    assert report["notes"] == []
 
 
 def test_a_closed_stderr_is_not_written_to(box):

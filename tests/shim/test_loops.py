@@ -64,6 +64,62 @@ LOOPS = {
                 losses.append(loss_on(x, y))
                 if len(losses) == 6: sum(losses).backward(); optimizer.step(); losses = []
     """),
+    "a validation batch after each step": (20, 200, """
+        optimizer, held_out = sgd(), iter(DataLoader(rows(200), batch_size=10))
+        for x, y in DataLoader(rows(200), batch_size=10):
+            train_on(x, y, optimizer)
+            with torch.no_grad(): loss_on(*next(held_out))
+    """),
+    "a validation batch before each update": (20, 200, """
+        optimizer, held_out = sgd(), iter(DataLoader(rows(200), batch_size=10))
+        for x, y in DataLoader(rows(200), batch_size=10):
+            loss_on(x, y).backward()
+            with torch.no_grad(): model.eval(); loss_on(*next(held_out)); model.train()
+            optimizer.step()
+    """),
+    "validation on batches from the training iterator": (20, 200, """
+        optimizer, source = sgd(), iter(DataLoader(rows(2000), batch_size=10))
+        for step in range(20):
+            train_on(*next(source), optimizer)
+            if step % 5 == 0:
+                model.eval()
+                with torch.no_grad():
+                    for _ in range(4): loss_on(*next(source))
+                model.train()
+    """),
+    "validation under attack": (8, 80, """
+        optimizer = sgd()
+        for epoch in range(2):
+            model.train()
+            for x, y in DataLoader(rows(40), batch_size=10): train_on(x, y, optimizer)
+            model.eval()
+            for x, y in DataLoader(rows(40), batch_size=10):
+                torch.autograd.grad(loss_on(x.requires_grad_(), y), x)
+    """),
+    "batches skipped now and then": (30, 300, """
+        optimizer = sgd()
+        for index, (x, y) in enumerate(DataLoader(rows(400), batch_size=10)):
+            if index % 4 != 3: train_on(x, y, optimizer)
+    """),
+    "resuming by skipping batches": (45, 450, """
+        optimizer, loader = sgd(), DataLoader(rows(200), batch_size=10)
+        for epoch in range(3):
+            for index, (x, y) in enumerate(loader):
+                if epoch or index >= 15: train_on(x, y, optimizer)
+    """),
+    "two loaders of different lengths": (15, 300, """
+        optimizer, long, short = sgd(), DataLoader(rows(90), 10), DataLoader(rows(50), 10)
+        for epoch in range(3):
+            for a, b in zip(long, short): (loss_on(*a) + loss_on(*b)).backward(); optimizer.step()
+    """),
+    "trial passes, and a checkpoint's empty update, before training": (5, 40, """
+        from torch.distributed.checkpoint.state_dict import get_state_dict
+        for _ in range(3): loss_on(*rows(2).tensors).backward()
+        model.zero_grad()
+        optimizer = torch.optim.Adam(model.parameters())
+        get_state_dict(model, optimizer)
+        for x, y in DataLoader(rows(40), batch_size=8): train_on(x, y, optimizer)
+    """),
     "two loaders": (5, 60, """
         optimizer = sgd()
         for a, b in zip(DataLoader(rows(40), batch_size=8), DataLoader(rows(20), batch_size=4)):

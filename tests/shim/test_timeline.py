@@ -72,11 +72,11 @@ def test_a_pause_keeps_what_happens_inside_it(loop):
     loop.step()
     loop.detector.span_began("checkpoint")
     loop.pause("upload", 30)
-    loop.wait(20)
-    loop.detector.collected(15 * MS)
+    loop.wait(5)
+    loop.collect(15)
     loop.detector.span_ended()
-    loop.wait(10)
-    loop.detector.collected(4 * MS)
+    loop.wait(6)
+    loop.collect(4)
     loop.step()
     assert loop.times_ms() == usual(2, checkpoint=50, gc=4, other=6)
 
@@ -122,8 +122,6 @@ def play(loop, script):
         elif kind == "close":
             if loop.detector.phases.span:
                 loop.detector.span_ended()
-        elif kind == "collect":
-            loop.detector.collected(ms * MS)
         elif kind == "by hand":
             loop.detector.step_by_hand(None, None)
         elif kind == "second optimizer":

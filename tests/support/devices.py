@@ -50,7 +50,7 @@ def imitate_cuda(torch, uuid="0100fa4e-0000-4000-8000-000000000001"):
             self.reached_ns = None
 
         def record(self, stream):
-            assert stream == "stream 1"
+            assert stream in ("stream 1", "stream cuda:1")
             device.record(self)
 
         def query(self):
@@ -63,6 +63,9 @@ def imitate_cuda(torch, uuid="0100fa4e-0000-4000-8000-000000000001"):
         __torch_function__ = torch._C._disabled_torch_function_impl
         is_cuda = True
         device = torch.device("cuda", 1)
+
+        def detach(self):
+            return self
 
     def forbidden(*arguments):
         raise SystemExit("gpuwatch synchronised, or asked for the current device")

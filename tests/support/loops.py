@@ -1,5 +1,7 @@
 """Drives the real timeline with a clock that the test moves by hand."""
 
+from collections import deque
+
 from gpuwatch.timeline.feeds import Feed
 from gpuwatch.timeline.stride import StridingDetector
 from gpuwatch.timeline.tally import Tally
@@ -10,7 +12,7 @@ MS = 1_000_000
 class Loop:
     def __init__(self, detector=StridingDetector):
         self.now_ns = 0
-        self.detector = detector(lambda: self.now_ns)
+        self.detector = detector(deque(), lambda: self.now_ns)
         self.detector.has_optimizer = True
         self.tally = Tally(self.detector)
         self.feed = Feed()
@@ -47,6 +49,10 @@ class Loop:
         if self.detector.update_began():
             self.compute(ms)
             self.detector.update_ended(optimizer, True)
+
+    def collect(self, ms):
+        self.detector.phases.collections.extend([self.now_ns, self.now_ns + int(ms * MS)])
+        self.wait(ms)
 
     def pause(self, name, ms):
         self.detector.span_began(name)

@@ -17,9 +17,12 @@ def install(torch: Any) -> None:
 
 def _began(arguments: tuple[Any, ...], options: dict[str, Any]) -> Detector | None:
     # `autograd.grad(create_graph=True)` computes a term of the loss, such as a gradient penalty.
-    if arguments[3] and not options.get("accumulate_grad"):
-        return None
+    # On a model in eval mode, it is an attack or a saliency map.
     detector = guard.session.detector
+    if not options.get("accumulate_grad") and (
+        arguments[3] or (detector.has_optimizer and detector.phases.is_probing_model)
+    ):
+        return None
     if not detector.backward_began():
         return None
     if detector.phases.moved_ns >= torch_state.next_look_ns:

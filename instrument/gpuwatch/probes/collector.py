@@ -1,28 +1,25 @@
 """Times garbage collection. On whichever thread it runs, it holds the GIL against training."""
 
 import gc
+from collections import deque
+from functools import partial
 from time import perf_counter_ns
 
-from gpuwatch.probes import guard
-from gpuwatch.probes.guard import guarded
+# The start and the end of each collection, in turn. The timeline takes them from here.
+stamps: deque[int] = deque(maxlen=1 << 16)
 
-_began_ns = 0
+
+class _Stamper:
+    # Gives "", because formatting anything but a string checks for signals too.
+    now = property(
+        partial(next, map({None: ""}.get, map(stamps.append, iter(perf_counter_ns, None))))
+    )
 
 
 def install() -> None:
-    gc.callbacks.append(_on_collection)
+    """The callback is `stamps.append(perf_counter_ns())`, put together from parts written in C.
 
-
-def uninstall() -> None:
-    """At exit, before the modules that the callback needs are torn down."""
-    if _on_collection in gc.callbacks:
-        gc.callbacks.remove(_on_collection)
-
-
-@guarded("the garbage collection probe")
-def _on_collection(stage: str, details: dict[str, int]) -> None:
-    global _began_ns
-    if stage == "start":
-        _began_ns = perf_counter_ns()
-    elif _began_ns:
-        guard.session.detector.collected(perf_counter_ns() - _began_ns)
+    It must run no bytecode. A signal that arrives during a collection would have its handler run
+    inside the callback, where Python discards exceptions, and Ctrl-C would be lost.
+    """
+    gc.callbacks.append(partial("{0.now}".format, _Stamper()))

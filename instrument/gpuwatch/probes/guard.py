@@ -1,6 +1,7 @@
 """The edge between the script and us: nothing raised behind it gets out, or is compiled."""
 
 import functools
+import traceback
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, ParamSpec, TypeVar, cast
@@ -44,7 +45,7 @@ def guarded(probe: str) -> Callable[[Callable[P, R]], Callable[P, R | None]]:
             compiler = _swap_compiler(None)
             try:
                 return handler(*arguments, **options)
-            except Exception as error:  # noqa: BLE001 - the edge
+            except BaseException as error:  # noqa: BLE001 - the edge
                 _fail(probe, error)
                 return None
             finally:
@@ -74,7 +75,7 @@ def timed(
         compiler = _swap_compiler(None)
         try:
             token = began(arguments, options)
-        except Exception as error:  # noqa: BLE001 - the edge
+        except BaseException as error:  # noqa: BLE001 - the edge
             _fail(probe, error)
         finally:
             if compiler is not None:
@@ -91,7 +92,7 @@ def timed(
                     _swap_compiler(None)
                 try:
                     ended(token, result, raised)
-                except Exception as error:  # noqa: BLE001 - the edge
+                except BaseException as error:  # noqa: BLE001 - the edge
                     _fail(probe, error)
                 finally:
                     raised = None  # or this frame and its traceback would keep each other alive
@@ -101,9 +102,26 @@ def timed(
     return call
 
 
-def _fail(probe: str, error: Exception) -> None:
-    session.turn_off(probe, error)
+def _fail(probe: str, error: BaseException) -> None:
     session.detector.recover()
+    turn_off(probe, error)
+
+
+def turn_off(probe: str, error: BaseException) -> None:
+    """Unless the exception is the script's own, from a signal that arrived while we ran."""
+    if not isinstance(error, Exception) or _came_from_a_signal_handler(error):
+        raise error
+    session.turn_off(probe, error)
+
+
+def _came_from_a_signal_handler(error: Exception) -> bool:
+    """Python calls a handler with the interrupted frame, which no function of ours is given."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        for value in frame.f_locals.values():
+            values = value if type(value) is tuple else (value,)
+            if any(each is frame.f_back for each in values) and frame.f_back is not None:
+                return True
+    return False
 
 
 def uncompiled(function: F) -> F:

@@ -26,7 +26,7 @@ _inherited: list[Session] = []
 
 
 def start(name: str | None) -> None:
-    guard.session = Session(name)
+    guard.session = Session(name, collector.stamps)
     when_imported("torch", _hook_torch)
     for module in pauses.SAVERS:
         when_imported(module, pauses.install_savers)
@@ -67,7 +67,8 @@ def _exit_requested(status: Any) -> None:
 def _forked() -> None:
     parent = guard.session
     _inherited.append(parent)
-    guard.session = Session(parent.given_name)
+    collector.stamps.clear()
+    guard.session = Session(parent.given_name, collector.stamps)
     guard.session.detector.has_optimizer = parent.detector.has_optimizer
     parent.signal_notes.silence()
     switching.restore()
@@ -76,5 +77,4 @@ def _forked() -> None:
 
 @guarded("finishing")
 def _finish() -> None:
-    collector.uninstall()
     guard.session.finish()

@@ -1,8 +1,8 @@
 """Times the waits for a DataLoader, or for any iterable, and counts what each batch holds."""
 
 import sys
-from collections.abc import Iterator
-from typing import Any, Final
+from collections.abc import Iterator, Sized
+from typing import Any, Final, cast
 
 from gpuwatch.probes import guard
 from gpuwatch.probes.guard import guarded, opaque, timed
@@ -58,10 +58,10 @@ def _describe(loader: Any) -> _Pass:
             bool(loader.persistent_workers),
             bool(loader.pin_memory),
         ),
+        source=id(loader),
         starts_workers=loader.num_workers > 0 and loader._iterator is None,
     )
-    # With a batch size of 1 and a custom collate function, the dataset's items are whole batches.
-    if loader.collate_fn is not data.default_collate and (batch_size or 0) > 1:
+    if loader.collate_fn is not data.default_collate and batch_size:
         feed.batch_size = batch_size
         usual = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
         if type(loader.batch_sampler) is data.BatchSampler:
@@ -102,7 +102,7 @@ def _fetch_ended(feed: _Pass, batch: Any, raised: BaseException | None) -> None:
         if tokens is None and feed.fetches == _BATCHES_SEARCHED:
             feed.may_hold_tokens = session.detector.feeds.saw_tokens
     except Exception as error:  # noqa: BLE001 - a batch's own methods can raise anything
-        session.turn_off(COUNTING, error)
+        guard.turn_off(COUNTING, error)
         size = None, None
     session.detector.fetch_ended(feed, size)
 
@@ -121,7 +121,19 @@ class TimedIterator:
     def __iter__(self) -> "TimedIterator":
         return self
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_iterator"), name)
+
     def _next(self) -> Any:
         return next(self._iterator)
 
     __next__ = timed(PROBE, _next, _fetch_began, _fetch_ended)
+
+
+class _SizedTimedIterator(TimedIterator):
+    def __len__(self) -> int:
+        return len(cast(Sized, self._iterator))
+
+
+def timed_iterator(iterator: Iterator[Any]) -> TimedIterator:
+    return (_SizedTimedIterator if isinstance(iterator, Sized) else TimedIterator)(iterator)

@@ -7,10 +7,12 @@ either go silent or break the graph anew.
 import functools
 import gc
 from collections.abc import Callable, Iterator
+from threading import get_ident
 from typing import Any, Final
 
 from gpuwatch.probes import guard
 from gpuwatch.probes.guard import guarded, opaque, timed, uncompiled
+from gpuwatch.stacks.capture import stack_of
 
 PROBE: Final = "the optimizer probe"
 
@@ -65,11 +67,18 @@ def _timed(original: Callable[..., Any], key: int | None = None) -> Callable[...
         session = guard.session
         if session.dormant:
             guard.wake()
+        if session.phases.starting and _only_fills_its_state():
+            return None
         return (key or id(arguments[0])) if session.detector.update_began() else None
 
     step = opaque(timed(PROBE, original, began, _ended))
     step._gpuwatch_timed = True  # type: ignore[attr-defined]
     return step
+
+
+def _only_fills_its_state() -> bool:
+    """Before it loads a checkpoint, `torch.distributed.checkpoint` steps with no gradients."""
+    return any(code.co_name == "_init_optim_state" for code, _ in stack_of(get_ident()))
 
 
 def _ended(optimizer: int, loss: Any, raised: BaseException | None) -> None:

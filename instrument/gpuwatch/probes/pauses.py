@@ -28,6 +28,7 @@ def install_savers(module: Any) -> None:
             setattr(module, name, opaque(save))
     if module.__name__ == "torch":
         module.serialization.save = module.save
+        module.jit._builtins._register_builtin(module.save, "aten::save")  # for TorchScript
 
 
 def _saving_began(arguments: tuple[Any, ...], options: dict[str, Any]) -> Detector | None:

@@ -65,6 +65,12 @@ def look(roots: Any) -> None:
     note_loop(stack_of(get_ident()))
     _look_at_settings(_seen)
     _look_at_device(_seen, roots[0])
+    _poll_scalars(session)
+
+
+@guarded("gpuwatch.log")
+def _poll_scalars(session: Session) -> None:
+    session.scalars.poll()
 
 
 def _look_at_settings(seen: _Seen) -> None:
@@ -90,7 +96,7 @@ def _look_at_device(seen: _Seen, loss: Any) -> None:
             session.detector.ledger,
             seen.device,
             session.detector.clock_ns,
-            on_failure=lambda error: session.turn_off(DEVICE_TIMING, error),
+            on_failure=lambda error: guard.turn_off(DEVICE_TIMING, error),
         )
     if seen.device is not None and seen.device.usable():
         _look_at_allocator(session, cuda, seen.device.index)

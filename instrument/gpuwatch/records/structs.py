@@ -25,7 +25,7 @@ PHASES: Final = (
 )
 PAUSES: Final = ("eval", "checkpoint", "compile", "profiling")
 
-# In `Steps.counts`: the script now ends its steps by hand, so the rows before were not steps.
+# In `Steps.counts`: the rows before turned out not to be steps, as when the script ends its own.
 RECOUNT: Final = -1
 
 GpuState = Literal["ok", "lost", "denied", "unresponsive"]

@@ -1,8 +1,10 @@
 """Holds a process's timeline, and starts publishing it once the process turns out to be a run."""
 
+import contextlib
 import os
 import sys
 import threading
+from collections import deque
 from typing import TYPE_CHECKING, Final
 
 from gpuwatch import settings
@@ -22,8 +24,8 @@ _MAX_NAME: Final = 200
 
 
 class Session:
-    def __init__(self, name: str | None) -> None:
-        self.detector = StridingDetector()
+    def __init__(self, name: str | None, collections: deque[int]) -> None:
+        self.detector = StridingDetector(collections)
         self.phases = self.detector.phases
         self.scalars = ScalarBoard()
         self.given_name = name
@@ -111,6 +113,8 @@ class Session:
         if publisher is None or os.getpid() != self._pid:
             return
         self.detector.finish()
+        with contextlib.suppress(RuntimeError):  # the device may be what the job died of
+            self.scalars.poll()
         if isinstance(self.phases.clock, DeviceClock):
             self.phases.clock.finish()
         end = ending.describe(error or self._final_error())

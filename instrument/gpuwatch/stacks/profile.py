@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from itertools import islice
 from typing import Final
 
 from gpuwatch.hardware.processes import child_pids
@@ -42,7 +43,7 @@ class LineProfile:
         """The sampling thread's work."""
         detector, phases = self._detector, self._detector.phases
         sampler = StackSampler(lambda: detector.thread)
-        taken = collected_ns = 0
+        taken = 0
         try:
             while not stopped.is_set():
                 period_s = _EARLY_PERIOD_S if taken < _EARLY_SAMPLES else _PERIOD_S
@@ -50,12 +51,10 @@ class LineProfile:
                     _STARTUP_PERIOD_S if phases.starting else period_s, not phases.starting
                 )
                 slot, phase = phases.span or phases.slot, self._tally.activity()
-                earlier_ns, collected_ns = collected_ns, detector.collected_ns
                 if phases.starting or (located := sampler.locate(sample.stack)) is None:
                     continue
                 taken += 1
-                # A collection holds the GIL, so the sample comes just after it.
-                if collected_ns - earlier_ns > sample.weight_ns / 2 and not phases.span:
+                if self._follows_a_collection(sample) and phase != EVAL and not phases.span:
                     phase = GC
                 elif not phases.fed and slot in (GAP, FORWARD):
                     phase = self._vote(located, sample, slot) or phase
@@ -66,6 +65,15 @@ class LineProfile:
                     self._sample_prefetchers(sampler, sample.weight_ns)
         finally:
             switching.restore()
+
+    def _follows_a_collection(self, sample: Sample) -> bool:
+        """A collection holds the GIL, so a sample that falls in one is taken just after it."""
+        try:
+            ended_ns, began_ns = islice(reversed(self._detector.phases.collections), 2)
+        except (ValueError, RuntimeError):  # there is none, or the timeline is taking them
+            return False
+        is_recent = self._detector.clock_ns() - ended_ns < sample.weight_ns / 2
+        return is_recent and ended_ns - began_ns > sample.weight_ns / 2
 
     def _sample_prefetchers(self, sampler: StackSampler, weight_ns: int) -> None:
         """A thread that fetches for the training thread counts as a worker."""

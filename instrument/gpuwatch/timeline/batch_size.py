@@ -18,7 +18,7 @@ def count_samples(batch: Any, drawn: int | None = None, limit: int | None = None
     if drawn is None and limit is None:
         first = batch[0] if type(batch) in (list, tuple) and batch else batch
         shape = getattr(first, "shape", None)
-        if shape and (first is batch or len(batch) <= _MAX_FIELDS):
+        if shape:
             return int(shape[0])
     if isinstance(graphs := getattr(batch, "num_graphs", None), int):
         return graphs
@@ -27,6 +27,8 @@ def count_samples(batch: Any, drawn: int | None = None, limit: int | None = None
     if not shapes:
         return drawn if drawn is not None else (lengths[-1] if lengths else None)
     leading = shapes[0][0]
+    if limit == 1:  # one sample in a list, or else the dataset's items are whole batches
+        return 1 if 1 in lengths[:2] and len(shapes[0]) > 2 else leading
     if drawn is not None:
         # A collate function that drops bad items, or takes several crops of each.
         resized = leading > 1 and len(shapes) > 1 and all(s[0] == leading for s in shapes)
@@ -35,14 +37,7 @@ def count_samples(batch: Any, drawn: int | None = None, limit: int | None = None
         if limit in lengths:
             return limit
         return next((size for size in shapes[0][:2] if size <= limit), None)
-    if _is_list_of_samples(batch):
-        return len(batch)
     return leading
-
-
-def _is_list_of_samples(batch: Any) -> bool:
-    """Fields of one batch share their leading dimension, and there are few of them."""
-    return type(batch) is list and len(batch) > _MAX_FIELDS and hasattr(batch[0], "shape")
 
 
 def _shapes(value: Any, lengths: list[int], depth: int) -> Iterator[tuple[int, ...]]:

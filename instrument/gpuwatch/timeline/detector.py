@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from threading import get_ident
 from typing import Final
@@ -12,17 +13,20 @@ from gpuwatch.timeline.ledger import COMPILE, DATA, EVAL, FORWARD, GAP, OTHER, P
 from gpuwatch.timeline.phases import Phases
 
 MAX_NAMED_SPANS: Final = 32
+_MOST_WARM_UP_PASSES: Final = 20
 _PAUSE_SLOTS: Final = frozenset(PHASE_SLOTS[name] for name in PAUSES)
 
 
 class Detector:
     """Each `…_began` says whether the event counts; only then must its `…_ended` be called."""
 
-    def __init__(self, clock_ns: Callable[[], int] = time.perf_counter_ns) -> None:
+    def __init__(
+        self, collections: deque[int], clock_ns: Callable[[], int] = time.perf_counter_ns
+    ) -> None:
         self.clock_ns = clock_ns  # the timeline's own; records count from `began_ns` on it
         self.began_ns = clock_ns()
         self.ledger = Ledger(self.began_ns)
-        self.phases = Phases(self.ledger, clock_ns)
+        self.phases = Phases(self.ledger, clock_ns, collections)
         self.feeds = Feeds()
         self.slots = dict(PHASE_SLOTS)
         self.has_optimizer = False
@@ -30,7 +34,6 @@ class Detector:
         self.in_backward = False
         self.fetching: dict[int, Feed] = {}  # by thread
         self.span_began_ns = 0
-        self.collected_ns = 0
         self._spans: list[int] = []
         self._samples = self._tokens = 0
         self._given_samples = self._given_tokens = False
@@ -119,9 +122,17 @@ class Detector:
             self._end_step(*self.feeds.end_step())
 
     def optimizer_made(self) -> None:
-        self.has_optimizer = True
-        if get_ident() == self.thread:
-            self.phases.end_startup(began=False)
+        is_first, self.has_optimizer = not self.has_optimizer, True
+        if get_ident() != self.thread:
+            return
+        if is_first and not self.manual and 0 < self.phases.steps <= _MOST_WARM_UP_PASSES:
+            self._recount()  # those backward passes were a trial, and no steps
+            self.phases.starting = True
+        self.phases.end_startup(began=False)
+
+    def _recount(self) -> None:
+        self.phases.steps = self._samples = self._tokens = 0
+        self.phases.clock.close(RECOUNT, 0, 0)
 
     def update_began(self) -> bool:
         self.has_optimizer = True
@@ -163,8 +174,7 @@ class Detector:
                 # What was detected so far was all part of this first step.
                 found_samples += self._samples
                 found_tokens += self._tokens
-                phases.steps = self._samples = self._tokens = 0
-                phases.clock.close(RECOUNT, 0, 0)
+                self._recount()
         self._given_samples |= samples is not None
         self._given_tokens |= tokens is not None
         self._end_step(
@@ -223,10 +233,6 @@ class Detector:
         self.phases.go(self.phases.slot)
         if changed:
             self.span_began_ns = self.phases.moved_ns - self.began_ns
-
-    def collected(self, duration_ns: int) -> None:
-        self.collected_ns += duration_ns
-        self.phases.clock.collected(duration_ns)
 
     def recover(self) -> None:
         """After a probe has failed: the end of what it began will never be reported."""

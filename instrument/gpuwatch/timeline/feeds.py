@@ -22,7 +22,10 @@ Size = tuple[int | None, int | None]  # the samples and tokens of a batch
 class Feed:
     """One pass over a source of batches."""
 
-    def __init__(self, loader: Loader | None = None, starts_workers: bool = False) -> None:
+    def __init__(
+        self, loader: Loader | None = None, source: int | None = None, starts_workers: bool = False
+    ) -> None:
+        self.source = source  # the same for each pass over one loader
         self.loader = loader
         self.starts_workers = starts_workers
         self.batches: deque[Size] = deque(maxlen=_MAX_QUEUED_BATCHES)
@@ -34,6 +37,12 @@ class Feed:
         self.fetched_this_step = 0
         self.taken_this_step = 0
         self.fetched_last_step = False
+        self.always_gave_more = True  # than was taken, in each step so far
+
+    def discard(self, count: int = 1) -> None:
+        for _ in range(min(count, len(self.batches))):
+            self.batches.popleft()
+            self.fetched_this_step -= 1
 
 
 class Feeds:
@@ -88,10 +97,16 @@ class Feeds:
 
     def _choose(self, feeds: list[Feed]) -> list[Feed]:
         own = [feed for feed in feeds if not feed.in_background]
+        for at, feed in enumerate(own):  # what is left of a pass that the script has begun again
+            is_replaced = feed.source and any(
+                later.source == feed.source for later in own[at + 1 :]
+            )
+            if is_replaced and not (feed.finished and feed.fetched_this_step):
+                feed.batches.clear()
+        own = [feed for feed in own if feed.batches]
         prefetched = [feed for feed in feeds if feed.in_background]
         if chosen := (
-            [feed for feed in own if feed.trained and feed.finished]
-            or [feed for feed in own if feed.trained and feed.fetched_this_step]
+            [feed for feed in own if feed.trained and feed.fetched_this_step]
             or [feed for feed in own if feed.fetched_this_step][-1:]
             or [feed for feed in own if feed.trained][-1:]
             or [feed for feed in prefetched if feed.trained][:1]
@@ -127,11 +142,16 @@ class Feeds:
         if not self._fed_this_step:
             self.take()
         for feed in list(self._feeds):
-            # A pass that gives more than is taken, step after step, is not a prefetch: the script
-            # joins batches, or draws from a second loader.
-            steady = feed.fetched_last_step and not feed.evaluating and not feed.in_background
-            if steady and feed.fetched_this_step > feed.taken_this_step:
-                self._take(feed, len(feed.batches))
+            more = feed.fetched_this_step - feed.taken_this_step
+            if feed.fetched_last_step and not feed.evaluating and not feed.in_background:
+                # In every step, the script joins batches or draws from a second loader. In some
+                # steps only, it skips batches. In the first step alone, it is fetching ahead.
+                if more > 0 and feed.always_gave_more:
+                    self._take(feed, len(feed.batches))
+                elif more > 0:
+                    feed.discard(more)
+            if feed.taken_this_step and more <= 0:
+                feed.always_gave_more = False
             feed.fetched_last_step = feed.fetched_this_step > 0
             feed.fetched_this_step = feed.taken_this_step = 0
             if feed.finished and not feed.batches:
@@ -157,7 +177,11 @@ class Feeds:
             other.fetched_last_step or other.in_background or (other.trained and other.batches)
             for other in others
         )
-        return None if in_use or feed.finished or not self.saw_samples else feed
+        return (
+            None
+            if in_use or feed.finished or feed.always_gave_more or not self.saw_samples
+            else feed
+        )
 
     def drain(self) -> tuple[int, int]:
         counts = self._samples, self._tokens

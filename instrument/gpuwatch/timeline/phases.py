@@ -6,6 +6,7 @@ pass follows. Such time waits in a slot of its own, and is moved once that is kn
 Most methods begin with a short cut for the usual step, in which nothing is in doubt.
 """
 
+from collections import deque
 from collections.abc import Callable
 from typing import Final
 
@@ -35,7 +36,8 @@ _MOST_SUMMED_BATCHES: Final = 4
 
 
 class Phases:
-    def __init__(self, clock: Clock, now_ns: Callable[[], int]) -> None:
+    def __init__(self, clock: Clock, now_ns: Callable[[], int], collections: deque[int]) -> None:
+        self.collections = collections  # when each garbage collection began and ended, in turn
         self.clock = clock
         self.slot = GAP
         self.span: int | None = None  # a pause or a named span, which takes all the time
@@ -56,13 +58,22 @@ class Phases:
         self._in_forward = False
         self._inference: bool | None = None  # whether the model calls in INFERENCE kept gradients
         self._inference_is_eval = False
+        self._infers_with_trained_model = False
         self._inference_step = 0
         self.trained_at: dict[int, int] = {}  # the last step that trained each model
 
     def go(self, slot: int, source: int = 0, target: int = 0) -> None:
         self.slot = slot
         self.moved_ns = now_ns = self.now_ns()
+        if self.collections:
+            self._book_collections(now_ns)
         self.clock.switch(self.span or slot, now_ns, source, target)
+
+    def _book_collections(self, until_ns: int) -> None:
+        stamps, spent_ns = self.collections, 0
+        while len(stamps) > 1 and stamps[1] <= until_ns:
+            spent_ns -= stamps.popleft() - stamps.popleft()
+        self.clock.collected(spent_ns)
 
     def end_startup(self, began: bool = True) -> None:
         """All so far was start-up, unless training is under way."""
@@ -99,7 +110,9 @@ class Phases:
                 self._release(evaluating=True)
                 self.go(EVAL)
         elif held is not None:
-            self._release(evaluating=held.finished or self._inference_is_eval)
+            self._release(evaluating=held.finished or self._infers_with_trained_model)
+        elif self._inference_is_eval and not self._in_forward and self._feed is not None:
+            self._feed.discard()  # a batch of the training pass, borrowed for validation
         self._settle_inference()
 
     def fetch_ended(self, feed: Feed, got_batch: bool) -> None:
@@ -156,6 +169,7 @@ class Phases:
             self._settle_gap(looks_for_fetch=with_grad or not self._is_occasional())
         self._inference = with_grad
         trained_lately = self.trained_at.get(model, -_ROUTINE_STEPS) + _ROUTINE_STEPS > self.steps
+        self._infers_with_trained_model |= trained_lately
         self._inference_is_eval |= trained_lately and not training_mode
 
     def inference_ended(self) -> None:
@@ -223,7 +237,7 @@ class Phases:
     def settle(self, final: bool = False) -> None:
         """Names all the time that is still waiting, up to the last switch."""
         if self._held is not None:
-            self._release(final and (self._held.finished or self._inference_is_eval))
+            self._release(self._infers_with_trained_model or (final and self._held.finished))
         if self._inference is not None:
             self._settle_inference()
         is_forward = self.arrived and (self._in_forward or not final)
@@ -231,6 +245,11 @@ class Phases:
         self._feed = None
         self.arrived = self._in_forward = False
         self.awaits_forward = True
+
+    @property
+    def is_probing_model(self) -> bool:
+        """The model has been run in eval mode, with gradients."""
+        return bool(self._inference) and not self._in_forward
 
     def likely_phase(self, slot: int) -> int:
         """What a waiting slot would become, if it had to be named now."""
@@ -267,7 +286,8 @@ class Phases:
         if self._inference is not None:
             is_eval = self._inference_looks_like_eval()
             self.clock.move(INFERENCE, EVAL if is_eval else self._work_slot())
-            self._inference, self._inference_is_eval = None, False
+            self._inference = None
+            self._inference_is_eval = self._infers_with_trained_model = False
             self._inference_step = self.steps
 
     def _release(self, evaluating: bool) -> None:

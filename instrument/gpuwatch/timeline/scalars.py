@@ -13,6 +13,7 @@ class ScalarBoard:
         self._names: set[str] = set()
         self._ready: dict[str, float] = {}
         self._copies: dict[str, tuple[Any, Any]] = {}  # a host tensor, and the event that fills it
+        self._on_device: dict[str, Any] = {}  # the newest of each, until its copy can start
         self._arrays: dict[str, Any] = {}
 
     def put(self, name: str, value: Any) -> None:
@@ -22,12 +23,14 @@ class ScalarBoard:
                 raise ValueError(f"only {MAX_NAMES} names are kept")
             self._names.add(name)
         if getattr(value, "is_cuda", False):
-            self._copy_from_cuda(name, value)
+            if value.numel() != 1:
+                raise TypeError("it is not a single number")
+            self._on_device[name] = value.detach()
+            self.poll()
         elif hasattr(value, "is_ready"):  # JAX
-            earlier = self._arrays.setdefault(name, value)
-            if earlier.is_ready():
-                self._ready[name] = float(earlier)
-                self._arrays[name] = value
+            self.poll()
+            self._arrays.setdefault(name, value)
+            self.poll()
         elif hasattr(value, "detach"):
             if not value.is_cpu or value.numel() != 1:
                 raise TypeError("it is not a single number on a CPU or CUDA device")
@@ -35,20 +38,23 @@ class ScalarBoard:
         else:
             self._ready[name] = float(value)
 
-    def _copy_from_cuda(self, name: str, value: Any) -> None:
+    def poll(self) -> None:
+        """On the training thread: reads the values that have arrived, and sends for newer ones."""
+        for name, array in list(self._arrays.items()):
+            if array.is_ready():
+                self._ready[name] = float(self._arrays.pop(name))
+        if not self._copies and not self._on_device:
+            return
         cuda = sys.modules["torch"].cuda
-        if value.numel() != 1:
-            raise TypeError("it is not a single number")
         if cuda.is_current_stream_capturing():
             return
-        if name in self._copies:
-            copy, filled = self._copies[name]
-            if not filled.query():
-                return
-            self._ready[name] = float(copy)
-            del self._copies[name]
-        elif name not in self._ready:  # one copy for each value published, not one for each step
-            copy, filled = value.detach().to("cpu", non_blocking=True), cuda.Event()
+        for name, (copy, filled) in list(self._copies.items()):
+            if filled.query():
+                self._ready[name] = float(copy)
+                del self._copies[name]
+        for name in self._on_device.keys() - self._copies.keys():
+            value = self._on_device.pop(name)
+            copy, filled = value.to("cpu", non_blocking=True), cuda.Event()
             filled.record(cuda.current_stream(value.device))
             self._copies[name] = (copy, filled)
 

@@ -22,7 +22,6 @@ _BEFORE_FETCH, _IN_FETCH, _BEFORE_BACKWARD, _IN_BACKWARD, _BEFORE_UPDATE, _IN_UP
 class StridingDetector(Detector):
     _feed: Feed | None = None  # set while in stride
     _times: list[int]
-    _collections: list[tuple[int, int]]  # how many times had been noted, and the duration
     _size: tuple[int, int | None]
     _model: int | None = None
     _last_step_ns = 0
@@ -90,7 +89,7 @@ class StridingDetector(Detector):
 
     def update_ended(self, optimizer: int, succeeded: bool) -> None:
         feed, phases = self._feed, self.phases
-        if feed is None or not succeeded or self._collections or optimizer not in self._stepped:
+        if feed is None or not succeeded or phases.collections or optimizer not in self._stepped:
             self.break_stride()
             super().update_ended(optimizer, succeeded)
             self._find_stride()
@@ -120,7 +119,7 @@ class StridingDetector(Detector):
             return
         is_between_steps = not (self._spans or self._fetched_since_update or self.manual)
         if is_between_steps and len(self._stepped) == 1 and phases.fed and not self.fetching:
-            self._times, self._collections, self._model = [], [], None
+            self._times, self._model = [], None
             self._feed = self.feeds.sole_feed()
 
     def break_stride(self) -> None:
@@ -138,8 +137,6 @@ class StridingDetector(Detector):
         phases.slot, phases.awaits_forward = GAP, True
         try:
             for noted in range(len(self._times) + 1):
-                for duration_ns in (ns for after, ns in self._collections if after == noted):
-                    phases.clock.collected(duration_ns)
                 if noted == _BEFORE_BACKWARD and self._model is not None:
                     phases.forward_began(self._model)
                 if noted < len(self._times):
@@ -147,15 +144,6 @@ class StridingDetector(Detector):
                     events[noted]()
         finally:
             phases.now_ns = self.clock_ns
-
-    def collected(self, duration_ns: int) -> None:
-        if self._feed is None:
-            super().collected(duration_ns)
-        else:
-            self.collected_ns += duration_ns
-            if len(self._collections) > _IN_UPDATE and self._collections[-1][0] == len(self._times):
-                duration_ns += self._collections.pop()[1]  # stays small however long the wait
-            self._collections.append((len(self._times), duration_ns))
 
     def step_by_hand(self, samples: int | None, tokens: int | None) -> None:
         self.break_stride()
