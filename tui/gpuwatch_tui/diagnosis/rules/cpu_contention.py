@@ -11,7 +11,7 @@ def check(case: Case) -> Finding | None:
     lost_s = window.queued_s
     loading_s = sum(total.seconds for total in window.sites(["data"], in_worker=True))
     if case.is_confined and loading_s:  # then the workers' waits for a CPU are training's too
-        lost_s += min(window.time_s["data"], window.workers_queued_s, loading_s)
+        lost_s = max(lost_s, min(window.time_s["data"], window.workers_queued_s, loading_s))
     if window.last.device_timed and window.gpu_busy is not None:
         lost_s = min(lost_s, (1 - window.gpu_busy) * window.seconds)
     lost_s = min(lost_s, 0.95 * window.seconds)
@@ -24,7 +24,7 @@ def check(case: Case) -> Finding | None:
         advice,
         lost_s=lost_s,
         evidence=[
-            timed(case, lost_s, "the kernel's run queue"),
+            timed(case, lost_s, "waiting for a CPU"),
             f"The job kept {units.number(window.job_cores)} cores busy, and the whole machine "
             f"{units.number(case.node.host_cores)}; it may use {units.number(case.cores)}.",
         ],
