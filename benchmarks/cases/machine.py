@@ -39,7 +39,7 @@ def pinned_to_one_core_with_a_worker(fixed):
 @case("memory_growth", predicts=False)
 def a_loss_total_keeps_its_graph(fixed):
     trainer, total = Trainer(paced=False), 0
-    for step, batch in enumerate(loader(180)):
+    for step, batch in enumerate(loader(350)):
         trainer.step(*batch)
         total += trainer.loss(batch[0][:8], batch[1][:8]) if step else 0
 
@@ -47,6 +47,6 @@ def a_loss_total_keeps_its_graph(fixed):
 @case("memory_growth", predicts=False)
 def forked_workers_copy_a_list(fixed):
     index = [{"path": f"{number}.jpg"} for number in range(2_500_000)]
-    steps = 1100
+    steps = 1400
     each = len(index) // (steps * BATCH)
     Trainer().fit(loader(steps, lambda at: len(index[at * each : (at + 1) * each]), num_workers=1))

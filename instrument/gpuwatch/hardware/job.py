@@ -21,6 +21,7 @@ class JobReader:
         self._workers: dict[int, psutil.Process] = {}
         self._rates = Rates()
         self._workers_bytes: int | None = None
+        self._workers_read_ns: int | None = None
         self._next_page_walk = 0.0
 
     def read(self, t_ns: int, training_thread_id: int) -> JobSample:
@@ -39,9 +40,10 @@ class JobReader:
             self._rates.per_second("cpu", cpu_s, t_ns),
             optional(lambda: self._process.memory_info().rss),
             len(self._workers),
-            self._workers_memory(),
+            self._workers_memory(t_ns),
             self._rates.per_second("disk", disk_bytes, t_ns),
             queued_ns(training_thread_id),
+            self._workers_read_ns,
         )
 
     def _find_workers(self) -> None:
@@ -51,11 +53,11 @@ class JobReader:
         }
         self._workers = {pid: process for pid, process in found.items() if process is not None}
 
-    def _workers_memory(self) -> int | None:
+    def _workers_memory(self, t_ns: int) -> int | None:
         if not self._workers:
             return 0
         if time.monotonic() >= self._next_page_walk:
-            began = time.thread_time()
+            began, self._workers_read_ns = time.thread_time(), t_ns
             sizes = [optional(partial(_private_bytes, pid)) for pid in self._workers]
             self._workers_bytes = sum(filter(None, sizes)) or None
             self._next_page_walk = time.monotonic() + (time.thread_time() - began) / _PAGE_WALK_DUTY

@@ -167,6 +167,7 @@ class JobSample(Record, tag=11, frozen=True):
     workers_memory_bytes: int | None = None  # what they do not share with any other process
     disk_bytes_per_s: float | None = None
     queued_ns: int | None = None  # cumulative: the training thread was runnable, with no CPU
+    workers_memory_t_ns: int | None = None  # it is costly to read, so it may be older than the rest
 
 
 class Cgroup(Record, tag=12, frozen=True):

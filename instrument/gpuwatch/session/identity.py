@@ -60,11 +60,12 @@ def is_first_on_node() -> bool:
 
 def describe(now_ns: int) -> Start:
     rank, world_size, founder = 0, 1, os.getpid()
+    attempt: object = time.monotonic_ns()  # a process keeps its identity through `exec`
     if _under_torchrun():
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
         rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         founder = os.getppid()  # the agent, which every rank of this node shares
-    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-    seed = repr((processes.identify(founder), restart)).encode()
+    seed = repr((processes.identify(founder), attempt)).encode()
     return Start(
         hashlib.blake2s(seed, digest_size=5).hexdigest(),
         rank,

@@ -204,10 +204,9 @@ class Detector:
         # The backward pass of a compiled model is compiled on autograd's thread.
         if get_ident() != self.thread and not (automatic and self.in_backward):
             return False
+        # A dataset that fills its cache with `torch.save` is still a wait for data.
         if automatic and self.thread in self.fetching:
-            return (
-                False  # a dataset that fills its cache with `torch.save` is still a wait for data
-            )
+            return False
         slot = self.slots.get(name)
         if slot is None:
             has_room = len(self.slots) < len(PHASE_SLOTS) + MAX_NAMED_SPANS

@@ -7,6 +7,7 @@ from gpuwatch_tui.diagnosis.finding import Case, Finding
 
 _HORIZON_NS = 30 * 60 * 1_000_000_000
 _PARTS = 4
+_SHORTEST_NS = 2_400_000_000
 _SMALLEST_GROWTH_BYTES = 64 << 20
 _LONGEST_WORTH_SAYING_S = 7 * 86_400
 _URGENT_S = 3600
@@ -63,7 +64,11 @@ def _pools(case: Case) -> Iterator[_Pool]:
         )
         yield _Pool(
             "The workers' memory",
-            [(sample.t_ns, sample.workers_memory_bytes or None) for sample in jobs],
+            [
+                *{
+                    s.workers_memory_t_ns or s.t_ns: s.workers_memory_bytes or None for s in jobs
+                }.items()
+            ],
             free,
             "Keep the dataset's index in arrays: a forked worker copies each object that it reads.",
         )
@@ -91,7 +96,7 @@ def _free(used: int | None, total: int | None) -> int | None:
 def _steady_growth(used: list[tuple[int, int]]) -> float | None:
     """Bytes a second, if the low point of each quarter is well above that of the one before.
     Warm-up levels off, and a cache that fills and empties returns to its low point."""
-    if len(used) < _PARTS + 2:
+    if len(used) <= _PARTS or used[-1][0] - used[0][0] < _SHORTEST_NS:
         return None
     used = used[1:]
     edges = [len(used) * part // _PARTS for part in range(_PARTS + 1)]
