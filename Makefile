@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench scorecard
+.PHONY: demo test test-all lint bench scorecard
 
 demo: .venv/installed
 	$(BIN)/gpuwatch demo
 
 test: lint
 	$(BIN)/pytest --numprocesses 3
+
+test-all: lint
+	$(BIN)/pytest --numprocesses 3 --system
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -20,6 +23,7 @@ bench: .venv/installed
 	$(INSTALL) --group bench
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/background.py
+	$(if $(TRACE),$(BIN)/python benchmarks/traces.py $(TRACE))
 
 scorecard: .venv/installed
 	$(BIN)/python benchmarks/scorecard.py
@@ -28,5 +32,5 @@ scorecard: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(INSTALL) --editable ".[torch]" --group dev
+	$(INSTALL) --editable ".[demo,parquet,wandb]" --group dev
 	touch $@

@@ -16,6 +16,15 @@ settings.register_profile("steady", derandomize=True, deadline=None, database=No
 settings.load_profile("steady")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--system", action="store_true", help="run the tests marked system too")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("system") and not item.config.getoption("--system"):
+        pytest.skip("it needs other programs or network namespaces: run make test-all")
+
+
 @pytest.fixture(scope="session")
 def forkserver():
     @functools.cache

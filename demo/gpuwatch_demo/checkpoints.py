@@ -13,7 +13,7 @@ def main() -> None:
     gpuwatch.watch()
     options = common.start()
     classifier = common.Classifier()
-    loader = DataLoader(common.images(4096), batch_size=64, shuffle=True)
+    loader = DataLoader(common.images(4096), options.batch_size or 64, shuffle=True)
     embeddings = torch.randn(200_000, 128)  # 100 MB that never change, and are saved all the same
     with tempfile.TemporaryFile() as file:
         for step, (pixels, labels) in enumerate(common.epochs(loader, options.seconds), 1):

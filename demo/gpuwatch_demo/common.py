@@ -23,6 +23,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 def start() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("--fixed", action="store_true", help="run with the fault mended")
+    parser.add_argument("--batch-size", type=int, help="default: the scenario's own")
     parser.add_argument("--seconds", type=float, default=600, help="how long to train")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     torch.manual_seed(0)

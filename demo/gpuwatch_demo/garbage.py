@@ -12,7 +12,7 @@ def main() -> None:
     gpuwatch.watch()
     options = common.start()
     classifier = common.Classifier()
-    loader = DataLoader(common.images(4096), batch_size=64, shuffle=True)
+    loader = DataLoader(common.images(4096), options.batch_size or 64, shuffle=True)
     for pixels, labels in common.epochs(loader, options.seconds):
         classifier.train_on(pixels, labels)
         if not options.fixed:

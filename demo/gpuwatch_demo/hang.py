@@ -31,7 +31,7 @@ def main() -> None:
     gpuwatch.watch()
     options = common.start()
     classifier = common.Classifier()
-    loader = DataLoader(Shards(options.fixed), batch_size=64, shuffle=True)
+    loader = DataLoader(Shards(options.fixed), options.batch_size or 64, shuffle=True)
     for pixels, labels in common.epochs(loader, options.seconds):
         classifier.train_on(pixels, labels)
 

@@ -13,7 +13,7 @@ def main() -> None:
     gpuwatch.watch()
     options = common.start()
     classifier = common.Classifier()
-    loader = DataLoader(common.images(4096), batch_size=64, shuffle=True)
+    loader = DataLoader(common.images(4096), options.batch_size or 64, shuffle=True)
     log_every = 1000 if options.fixed else 1
     with tempfile.TemporaryFile("w") as log:
         for step, (pixels, labels) in enumerate(common.epochs(loader, options.seconds), 1):

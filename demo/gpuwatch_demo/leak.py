@@ -13,7 +13,7 @@ def main() -> None:
     gpuwatch.watch()
     options = common.start()
     classifier = common.Classifier()
-    loader = DataLoader(common.images(4096), batch_size=64, shuffle=True)
+    loader = DataLoader(common.images(4096), options.batch_size or 64, shuffle=True)
     history: list[tuple[Tensor, Tensor] | float] = []
     for pixels, labels in common.epochs(loader, options.seconds):
         loss = classifier.train_on(pixels, labels)

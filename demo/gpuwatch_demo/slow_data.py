@@ -33,7 +33,11 @@ def main() -> None:
     classifier = common.Classifier()
     workers = 1 if options.fixed else 0
     loader = DataLoader(
-        Photos(options.fixed), 64, shuffle=True, num_workers=workers, persistent_workers=workers > 0
+        Photos(options.fixed),
+        options.batch_size or 64,
+        shuffle=True,
+        num_workers=workers,
+        persistent_workers=workers > 0,
     )
     for pixels, labels in common.epochs(loader, options.seconds):
         classifier.train_on(pixels, labels)

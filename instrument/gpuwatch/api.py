@@ -15,17 +15,23 @@ F = TypeVar("F", bound=Callable[..., Any])
 _probes: SimpleNamespace | None = None
 
 
-def watch(name: str | None = None) -> None:
+def watch(
+    name: str | None = None, *, profile: bool | float | None = None, wandb: bool | None = None
+) -> None:
     """Publish this script's training, for the `gpuwatch` command to show.
 
-    Call it once, before or after importing torch. It never raises, and a second call only renames
-    the run. `name` defaults to `GPUWATCH_NAME`, then the script's name. `GPUWATCH=0` turns it off.
+    Call it once, before or after importing torch. It never raises, and a second call only changes
+    the arguments that it gives. `GPUWATCH=0` turns it off. An argument that is left out is read
+    from its variable, such as `GPUWATCH_NAME`.
+
+    `name` defaults to the script's name. `profile=True` runs torch's profiler over five steps after
+    warm-up, and a number of seconds repeats that. `wandb=False` leaves the script's W&B run alone.
     """
-    _watch(name, launched=False)
+    _watch(settings.Choices(name, profile, wandb))
 
 
-def _watch(name: str | None, launched: bool) -> None:
-    """`launched`: called by `gpuwatch run`, in any Python process under the command."""
+def _watch(choices: settings.Choices | None) -> None:
+    """With no choices, `gpuwatch run` is calling, in any Python process under its command."""
     global _probes
     if not settings.is_on("GPUWATCH"):
         return
@@ -34,15 +40,14 @@ def _watch(name: str | None, launched: bool) -> None:
         from gpuwatch.session import identity
 
         if _probes is None:
-            lifecycle.start(name)
+            lifecycle.start()
             _probes = SimpleNamespace(explicit=explicit, guard=guard, loader=loader)
             for function in (step, log, phase.__enter__, phase.__exit__):
                 guard.uncompiled(function)
-        elif name is not None:
-            guard.session.given_name = name
+        guard.session.choose(choices or settings.Choices())
         # Workers, helpers and launchers come through here too. They stay dormant unless they train.
         is_the_command = settings.text(settings.LAUNCH_PID) == str(os.getpid())
-        is_the_script = (is_the_command and not identity.is_launcher()) or not launched
+        is_the_script = (is_the_command and not identity.is_launcher()) or choices is not None
         if is_the_script and not identity.is_multiprocessing_child():
             guard.wake()
     except Exception as error:  # noqa: BLE001 - training comes first

@@ -2,6 +2,8 @@
 
 import math
 import os
+import re
+from dataclasses import dataclass
 from typing import Final
 
 from gpuwatch.notices import say
@@ -11,8 +13,21 @@ LAUNCH_PID: Final = "_GPUWATCH_LAUNCH_PID"
 LAUNCH_NAME: Final = "_GPUWATCH_LAUNCH_NAME"
 
 _DEFAULT_JOURNAL_MIB: Final = 256
+_SHORTEST_PROFILE_PERIOD_S: Final = 10
 _NO: Final = frozenset({"0", "false", "no", "off"})
 _YES: Final = frozenset({"", "1", "true", "yes", "on"})
+
+
+@dataclass
+class Choices:
+    """The arguments of `watch()`. None leaves each to its variable."""
+
+    name: str | None = None
+    profile: bool | float | None = None
+    wandb: bool | None = None
+
+    def update(self, later: "Choices") -> None:
+        vars(self).update({key: value for key, value in vars(later).items() if value is not None})
 
 
 def text(variable: str) -> str:
@@ -36,3 +51,19 @@ def journal_budget_bytes() -> int:
         say(f"GPUWATCH_JOURNAL_MIB={value!a} is not a positive number, so it is ignored")
         mib = _DEFAULT_JOURNAL_MIB
     return max(1, int(mib * 2**20))
+
+
+def profile_period_s(chosen: object) -> float | None:
+    """None for no capture, and infinity for one."""
+    value = (text("GPUWATCH_PROFILE") if chosen is None else str(chosen).strip()).lower()
+    if not value or value in _NO:
+        return None
+    if value in _YES:
+        return math.inf
+    if found := re.fullmatch(r"(\d+\.?\d*) *([smh]?)", value):
+        period_s = float(found[1]) * {"m": 60, "h": 3600}.get(found[2], 1)
+        if period_s >= _SHORTEST_PROFILE_PERIOD_S:
+            return period_s
+    source = "GPUWATCH_PROFILE" if chosen is None else "profile"
+    say(f"{source}={value!a} is neither true, false, nor 10 seconds or more, so it is ignored")
+    return None

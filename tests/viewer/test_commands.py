@@ -149,12 +149,12 @@ def test_each_demo_trains_in_its_fixed_form(box, scenario):
     ]
     report = box.train(f"""
         import importlib
-        sys.argv += ["--fixed", "--seconds", "0.3"]
+        sys.argv += ["--fixed", "--batch-size", "16", "--seconds", "0.3"]
         if __name__ == "__main__":
             importlib.import_module("gpuwatch_demo.{scenario.replace("-", "_")}").main()
     """)
     assert report["run"]["state"] == "finished"
-    assert report["samples"] == 64 * report["steps"] > 0
+    assert report["samples"] == 16 * report["steps"] > 0
 
 
 def test_the_wheel_holds_only_our_packages_and_its_viewer_needs_no_torch(recorded, tmp_path):

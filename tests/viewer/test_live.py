@@ -133,7 +133,7 @@ def test_a_viewer_from_before_the_backlog_gets_the_runs_description_first(
     monkeypatch.setattr(server, "BACKLOG_BYTES", 100)
     description = [ProbeOff("a probe", "a reason")]
     address = tmp_path_factory.mktemp("s") / "s"
-    job = server.Server(address, lambda: description, list)
+    job = server.Server(address, lambda: description, list, print)
     for tick in range(1, 51):
         job.publish(tick, frames.encode(frames.Frame(tick, tick, [])))
     viewer = JobSocket(address)

@@ -13,7 +13,7 @@ from gpuwatch_tui.sources.watcher import Watcher
 from support.box import wait_for
 from support.recordings import Recording
 
-PAGES = ["1", "2", "3", "enter", "question_mark"]
+PAGES = ["1", "2", "4", "5", "enter", "question_mark"]
 
 
 def screens(folder, size, keys):
@@ -109,7 +109,7 @@ def test_events_list_each_stall_and_pause_with_its_step_length_and_cause(tmp_pat
     recording.step(data=301)
     recording.pause("checkpoint", 2000)
     recording.train(1).finish()
-    (screen,) = screens(recording.save(tmp_path), (80, 24), ["3"])
+    (screen,) = screens(recording.save(tmp_path), (80, 24), ["5"])
     rows = [line.split() for line in screen.splitlines()]
     assert rows[5][1:] == ["102", "2", "s", "checkpoint"]
     assert rows[6][1:] == ["101", "300", "ms", "waited", "for", "data"]

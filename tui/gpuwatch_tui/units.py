@@ -27,6 +27,14 @@ def compact(value: float) -> str:
     return f"{value:.3g}"
 
 
+def metric(value: float | None) -> str:
+    """Goes before a unit, as in "1.2 T" + "FLOP"."""
+    if value is None:
+        return DASH
+    scale = min(6, int(math.log(max(1.0, value * 1.0005), 1000)))
+    return f"{value / 1000**scale:.3g} {' kMGTPE'[scale].strip()}"
+
+
 def count(value: int | None, noun: str = "") -> str:
     text = DASH if value is None else f"{value:,}"
     return f"{text} {noun}{'' if value == 1 else 's'}" if noun else text

@@ -13,7 +13,7 @@ def _watch() -> None:
                 "gpuwatch: not watching: install gpuwatch for " + sys.executable + "\n"
             )
     else:
-        _watch(None, launched=True)
+        _watch(None)
 
 
 def _run_the_shadowed_module() -> None:

@@ -14,6 +14,7 @@ from gpuwatch.probes import (
     loader,
     optimizer,
     pauses,
+    profiler,
     torch_state,
 )
 from gpuwatch.probes.guard import guarded, uncompiled
@@ -25,8 +26,8 @@ from gpuwatch.stacks import switching
 _inherited: list[Session] = []
 
 
-def start(name: str | None) -> None:
-    guard.session = Session(name, collector.stamps)
+def start() -> None:
+    guard.session = Session(collector.stamps)
     when_imported("torch", _hook_torch)
     for module in pauses.SAVERS:
         when_imported(module, pauses.install_savers)
@@ -41,7 +42,7 @@ def start(name: str | None) -> None:
 def _hook_torch(torch: Any) -> None:
     # If this fails, no probe is installed: one that the compiler can see would harm the job.
     guard.meet_compiler(torch)
-    for probe in (loader, forward, backward, optimizer):
+    for probe in (loader, forward, backward, optimizer, profiler):
         probe.install(torch)
 
 
@@ -68,10 +69,12 @@ def _forked() -> None:
     parent = guard.session
     _inherited.append(parent)
     collector.stamps.clear()
-    guard.session = Session(parent.given_name, collector.stamps)
+    guard.session = Session(collector.stamps)
+    guard.session.choose(parent.choices)
     guard.session.detector.has_optimizer = parent.detector.has_optimizer
     parent.signal_notes.silence()
     switching.restore()
+    profiler.forked()
     torch_state.next_look_ns = 0
 
 

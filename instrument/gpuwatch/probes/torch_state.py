@@ -53,6 +53,12 @@ _seen: _Seen | None = None
 next_look_ns = 0
 
 
+def device_index() -> int | None:
+    """Of the CUDA device that the job trains on, once a backward pass has shown it."""
+    is_known = _seen is not None and _seen.session is guard.session
+    return _seen.device.index if is_known and _seen and _seen.device else None
+
+
 @guarded("the settings probe")
 def look(roots: Any) -> None:
     global _seen, next_look_ns

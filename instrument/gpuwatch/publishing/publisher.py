@@ -14,6 +14,7 @@ import zmq
 from gpuwatch.publishing.recorder import Recorder
 from gpuwatch.publishing.server import Server
 from gpuwatch.records import frames, places
+from gpuwatch.records.requests import TakeProfile
 from gpuwatch.records.structs import AnyRecord, End, Loader, Progress, Scalars, Start
 from gpuwatch.stacks.profile import LineProfile
 from gpuwatch.stacks.workers import Inbox
@@ -23,7 +24,6 @@ from gpuwatch.timeline.scalars import ScalarBoard
 from gpuwatch.timeline.tally import Tally
 
 TICK_S: Final = 0.5
-_EXIT_PATIENCE_S: Final = 0.9
 _FIRST_STACKS_NS: Final = 2_000_000_000
 _LONGEST_STACKS_PERIOD_NS: Final = 60_000_000_000
 _MAX_DESCRIPTIONS: Final = 8192
@@ -41,6 +41,8 @@ class Publisher:
         self.stopped = threading.Event()
         self.last_progress: Progress | None = None
         self.inbox: Inbox | None = None
+        # Each is called on the publishing thread, with the records of each frame.
+        self.listeners: list[Callable[[list[AnyRecord]], None]] = []
         self._start = start
         self._detector = detector
         self._scalars = scalars
@@ -62,6 +64,7 @@ class Publisher:
         runs: Path,
         budget_bytes: int,
         while_recording: Callable[[Path], contextlib.AbstractContextManager[None]],
+        take_profile: Callable[[TakeProfile], None],
     ) -> None:
         journal = places.journal_path(runs, self._start.run_id, self._start.rank)
         self.recorder = Recorder(
@@ -77,6 +80,7 @@ class Publisher:
                 address,
                 describe_run=lambda: self._descriptions,
                 read_stacks=lambda: [self.profile.stacks(self._detector.now_ns(), True)],
+                take_profile=take_profile,
             )
         except (OSError, zmq.ZMQError) as error:
             self._turn_off("the socket", error)
@@ -96,13 +100,12 @@ class Publisher:
         """Safe on any thread."""
         self._outbox.append(record)
 
-    def close(self, end: End) -> None:
-        deadline = time.monotonic() + _EXIT_PATIENCE_S
+    def close(self, end: End, deadline: float) -> None:
         self._end = end
         self.stopped.set()
         with contextlib.suppress(OSError):
             os.write(self._waker, b".")
-        self._thread.join(_EXIT_PATIENCE_S)
+        self._thread.join(max(0.0, deadline - time.monotonic()))
         self.recorder.close(max(0.0, deadline - time.monotonic()))
 
     def _run(self) -> None:
@@ -158,6 +161,8 @@ class Publisher:
         self.recorder.add(self._tick, records, encoded, last=end is not None)
         if self._server is not None:
             self._server.publish(self._tick, encoded)
+        for listener in self.listeners:
+            listener(records)
 
     def _needs_stacks(self, progress: Progress) -> bool:
         """While nothing moves, at widening intervals: a job that is killed then leaves them."""

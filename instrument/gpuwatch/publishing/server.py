@@ -10,7 +10,7 @@ from typing import Final
 import zmq
 
 from gpuwatch.records import frames
-from gpuwatch.records.requests import MAX_REQUEST_BYTES, Follow, decode_request
+from gpuwatch.records.requests import MAX_REQUEST_BYTES, Follow, TakeProfile, decode_request
 from gpuwatch.records.structs import AnyRecord
 
 BACKLOG_BYTES: Final = 4 << 20
@@ -30,10 +30,12 @@ class Server:
         path: Path,
         describe_run: Callable[[], list[AnyRecord]],
         read_stacks: Callable[[], list[AnyRecord]],
+        take_profile: Callable[[TakeProfile], None],
     ) -> None:
         self._path = path
         self._describe_run = describe_run
         self._read_stacks = read_stacks
+        self._take_profile = take_profile
         self._backlog: deque[bytes] = deque()
         self._backlog_bytes = 0
         self._newest = 0
@@ -71,6 +73,8 @@ class Server:
             if viewer in self._cursors or len(self._cursors) < MAX_VIEWERS:
                 self._cursors[viewer] = min(max(0, request.after), self._newest)
                 self._catch_up(viewer)
+        elif isinstance(request, TakeProfile):
+            self._take_profile(request)
         elif request is not None:
             if self._stacks_frame is None:
                 self._stacks_frame = frames.encode(frames.Frame(0, 0, self._read_stacks()))

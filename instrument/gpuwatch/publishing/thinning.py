@@ -7,6 +7,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import (
     RECOUNT,
     AnyRecord,
@@ -73,6 +74,8 @@ def _key(record: AnyRecord) -> Hashable:
         return GpuSample, record.index
     if isinstance(record, Site):
         return Site, record.id
+    if isinstance(record, Capture):
+        return Capture, record.state, max(-1, record.ticket)  # of the automatic ones, the latest
     is_reading = hasattr(record, "t_ns")
     return type(record) if is_reading else id(record)
 
@@ -94,6 +97,7 @@ def _thin(parts: list[Steps]) -> Steps:
     slow = [row for row, spent in enumerate(each) if spent > _OUTLIER_RATIO * usual]
     alone = sorted(slow, key=each.__getitem__)[-_MAX_OUTLIERS:]
     alone += [row for row, count in enumerate(counts) if count in (0, RECOUNT)]
+    alone += [row for row, spent in enumerate(times.get("profiling", ())) if spent]
     edges = sorted({0, len(counts), *alone, *(row + 1 for row in alone)})
 
     def merged(column: list[int]) -> list[int]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 JOURNAL_SUFFIX = ".journal"
 SOCKET_SUFFIX = ".sock"
+TRACE_SUFFIX = ".pt.trace.json.gz"
 CRASH = "crash"  # in place of a signal's name: any of SIGSEGV, SIGBUS, SIGABRT, SIGFPE and SIGILL
 
 
@@ -26,6 +27,15 @@ def journal_path(runs: Path, run_id: str, rank: int) -> Path:
 def signal_path(journal: Path, signal_name: str) -> Path:
     """A file that stays empty unless that signal ends the process; then it holds the stack."""
     return journal.with_suffix(f".{signal_name}")
+
+
+def trace_path(journal: Path, number: int) -> Path:
+    return journal.with_suffix(f".profile-{number}{TRACE_SUFFIX}")
+
+
+def outcome_path(trace: Path) -> Path:
+    """Holds a trace's summary, if the job ended before it could record that."""
+    return trace.with_name(trace.name.removesuffix(TRACE_SUFFIX) + ".summary")
 
 
 def socket_folder() -> Path:

@@ -1,10 +1,13 @@
 """The closed set of things that a viewer may ask of a job."""
 
-from typing import Final
+import os
+from typing import Annotated, Final
 
 import msgspec
 
 MAX_REQUEST_BYTES: Final = 1024
+DEFAULT_PROFILE_STEPS: Final = 5
+MAX_PROFILE_STEPS: Final = 100
 
 
 class Follow(msgspec.Struct, tag="follow", frozen=True):
@@ -17,9 +20,21 @@ class SendStacks(msgspec.Struct, tag="stacks", frozen=True):
     """Answer with one frame that holds a `Stacks` record."""
 
 
-Request = Follow | SendStacks
+class TakeProfile(msgspec.Struct, tag="profile", frozen=True):
+    """Profile the next steps. The answers are `Capture` records with this ticket, in the stream."""
+
+    ticket: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+    steps: int
+    memory: bool = False
+
+
+Request = Follow | SendStacks | TakeProfile
 
 _decoder: Final = msgspec.msgpack.Decoder(Request)
+
+
+def new_profile_request(steps: int = DEFAULT_PROFILE_STEPS, memory: bool = False) -> TakeProfile:
+    return TakeProfile(int.from_bytes(os.urandom(7), "little"), steps, memory)
 
 
 def encode_request(request: Request) -> bytes:

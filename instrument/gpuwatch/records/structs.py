@@ -1,13 +1,13 @@
 """The record stream, which is both the wire format and the stored format.
 
-Structs are encoded as arrays, so the order of fields is part of the format. Add a field at the
-end, with a default; never reorder or remove one. Times are nanoseconds since `watch()`, on the
-recording process's monotonic clock. `None` means unknown.
+Times are nanoseconds since `watch()`, on the recording process's monotonic clock. `base.py` says
+how a struct may change.
 """
 
 from typing import Final, Literal
 
-import msgspec
+from gpuwatch.records.base import Part, Record
+from gpuwatch.records.profiles import Capture
 
 PHASES: Final = (
     "startup",
@@ -32,14 +32,6 @@ GpuState = Literal["ok", "lost", "denied", "unresponsive"]
 RunState = Literal["running", "finished", "failed", "killed"]
 
 
-class Part(msgspec.Struct, array_like=True, frozen=True):
-    """A value inside a record."""
-
-
-class Record(Part, frozen=True):
-    """One item of the stream, told from the others by its tag."""
-
-
 class ProcessId(Part, frozen=True):
     """Tells a process from a later one with the same pid, and from one on another machine."""
 
@@ -57,6 +49,7 @@ class Start(Record, tag=1, frozen=True):
     process: ProcessId
     unix_s: float
     monotonic_ns: int
+    attempt: int = 0  # how often its launcher has restarted the job
 
 
 class Progress(Record, tag=2, frozen=True):
@@ -154,6 +147,7 @@ class HostSample(Record, tag=10, frozen=True):
     memory_limited: bool = False
     throttled_share: float | None = None  # of the cgroup's scheduling periods
     oom_kills: int | None = None
+    net_interface: str | None = None  # the one that carried most
 
 
 class JobSample(Record, tag=11, frozen=True):
@@ -306,6 +300,15 @@ class UnusedGpus(Record, tag=18, frozen=True):
     indices: list[int]
 
 
+class WandbRun(Record, tag=20, frozen=True):
+    """The script's own run in Weights & Biases."""
+
+    state: Literal["online", "offline", "failing", "finished"]
+    run_id: str | None = None
+    name: str | None = None
+    url: str | None = None
+
+
 AnyRecord = (
     Start
     | Progress
@@ -325,6 +328,8 @@ AnyRecord = (
     | Lines
     | Stacks
     | UnusedGpus
+    | Capture
+    | WandbRun
 )
 
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 from collections import deque
 from typing import TYPE_CHECKING, Final
 
@@ -19,16 +20,20 @@ from gpuwatch.timeline.stride import StridingDetector
 if TYPE_CHECKING:
     from gpuwatch.publishing.publisher import Publisher
     from gpuwatch.publishing.readings import GpuClaim
+    from gpuwatch.session.captures import Captures
 
 _MAX_NAME: Final = 200
+_EXIT_PATIENCE_S: Final = 0.9
+_SUMMARY_PATIENCE_S: Final = 0.5
 
 
 class Session:
-    def __init__(self, name: str | None, collections: deque[int]) -> None:
+    def __init__(self, collections: deque[int]) -> None:
         self.detector = StridingDetector(collections)
         self.phases = self.detector.phases
         self.scalars = ScalarBoard()
-        self.given_name = name
+        self.choices = settings.Choices()
+        self.captures: Captures | None = None
         self.publisher: Publisher | None = None
         self.claim: GpuClaim | None = None
         self.signal_notes = ending.SignalNotes()
@@ -42,8 +47,13 @@ class Session:
 
     @property
     def name(self) -> str:
-        chosen = settings.text(settings.LAUNCH_NAME) or self.given_name
+        chosen = settings.text(settings.LAUNCH_NAME) or self.choices.name
         return clean_text(chosen or settings.text("GPUWATCH_NAME") or self._program, _MAX_NAME)
+
+    def choose(self, choices: settings.Choices) -> None:
+        self.choices.update(choices)
+        if self.captures is not None:
+            self.captures.period_s = settings.profile_period_s(self.choices.profile)
 
     def wake(self) -> None:
         """Makes this process a run, unless it is a loader's worker."""
@@ -56,6 +66,7 @@ class Session:
         # fork never catches one of ours holding an import lock.
         from gpuwatch.publishing import readings
         from gpuwatch.publishing.publisher import Publisher
+        from gpuwatch.session.captures import Captures
 
         start = self._start = identity.describe(self.detector.now_ns())
         publisher = Publisher(start, self.detector, self.scalars, lambda: self.name, self.turn_off)
@@ -65,8 +76,14 @@ class Session:
         self.publisher = publisher
         for off in self.off.values():
             publisher.emit(off)
+        captures = self.captures = Captures(self.detector, publisher)
+        captures.period_s = settings.profile_period_s(self.choices.profile)
+        publisher.listeners.append(lambda _: captures.request_if_due())
         publisher.open(
-            places.runs_folder(), settings.journal_budget_bytes(), self.signal_notes.armed
+            places.runs_folder(),
+            settings.journal_budget_bytes(),
+            self.signal_notes.armed,
+            captures.request,
         )
         publisher.in_background(
             "hardware sampling",
@@ -113,12 +130,15 @@ class Session:
         if publisher is None or os.getpid() != self._pid:
             return
         self.detector.finish()
+        deadline = time.monotonic() + _EXIT_PATIENCE_S
+        if self.captures is not None:
+            self.captures.wait(_SUMMARY_PATIENCE_S)
         with contextlib.suppress(RuntimeError):  # the device may be what the job died of
             self.scalars.poll()
         if isinstance(self.phases.clock, DeviceClock):
             self.phases.clock.finish()
         end = ending.describe(error or self._final_error())
-        publisher.close(end)
+        publisher.close(end, deadline)
         if self._start is not None and self._start.rank == 0 and publisher.last_progress:
             saved = publisher.recorder.working
             say(_closing_line(self._start, publisher.last_progress, end, saved))

@@ -5,16 +5,38 @@ import time
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident
-from typing import Final
+from typing import Final, Protocol
 
 from gpuwatch.records.structs import PAUSES, RECOUNT
 from gpuwatch.timeline.feeds import Feed, Feeds, Size
-from gpuwatch.timeline.ledger import COMPILE, DATA, EVAL, FORWARD, GAP, OTHER, PHASE_SLOTS, Ledger
+from gpuwatch.timeline.ledger import (
+    COMPILE,
+    DATA,
+    EVAL,
+    FORWARD,
+    GAP,
+    OTHER,
+    PHASE_SLOTS,
+    PROFILING,
+    STARTUP,
+    Ledger,
+)
 from gpuwatch.timeline.phases import Phases
 
 MAX_NAMED_SPANS: Final = 32
 _MOST_WARM_UP_PASSES: Final = 20
 _PAUSE_SLOTS: Final = frozenset(PHASE_SLOTS[name] for name in PAUSES)
+
+
+class Follower(Protocol):
+    """Something that must act between steps, on the training thread."""
+
+    def step_ended(self) -> None: ...
+
+    def working(self) -> None:
+        """Called now and then within a step."""
+
+    def job_ended(self) -> None: ...
 
 
 class Detector:
@@ -34,6 +56,8 @@ class Detector:
         self.in_backward = False
         self.fetching: dict[int, Feed] = {}  # by thread
         self.span_began_ns = 0
+        self.follower: Follower | None = None
+        self.is_profiled = False  # the step in progress, whose time says nothing of the others
         self._spans: list[int] = []
         self._samples = self._tokens = 0
         self._given_samples = self._given_tokens = False
@@ -70,6 +94,8 @@ class Detector:
         thread = get_ident()
         if thread in self.fetching:
             return False  # a loader inside a dataset, or inside `batches()`
+        if self.follower is not None:
+            self.follower.working()
         feed.in_background = thread != self.thread or self.in_backward
         if not feed.in_background:
             if self.phases.span == EVAL and not feed.trained:
@@ -93,6 +119,8 @@ class Detector:
             return False
         if self.phases.span == COMPILE:
             return False
+        if self.follower is not None:
+            self.follower.working()
         if training_mode and with_grad:
             self.phases.forward_began(model)
             return False
@@ -186,7 +214,13 @@ class Detector:
         self.phases.steps += 1
         self._samples += samples
         self._tokens += tokens
+        if self.is_profiled:
+            self.is_profiled = False
+            for slot in range(STARTUP, len(self.ledger.open)):
+                self.phases.clock.move(slot, PROFILING)
         self.phases.clock.close(1, samples, tokens)
+        if self.follower is not None:
+            self.follower.step_ended()
 
     @property
     def totals(self) -> tuple[int, int | None, int | None]:
@@ -242,6 +276,8 @@ class Detector:
             self.phases.span, self.phases.slot = None, GAP
 
     def finish(self) -> None:
+        if self.follower is not None:
+            self.follower.job_ended()
         self.phases.go(GAP)
         self.phases.settle(final=True)
         if not self.manual:

@@ -7,10 +7,12 @@ from gpuwatch.timeline.detector import Detector
 from gpuwatch.timeline.ledger import (
     COUNT,
     DATA,
+    EVAL,
     FETCH,
     FIRST_NAMED,
     FIRST_PHASE,
     OTHER,
+    PROFILING,
     SAMPLES,
     STARTUP,
     TOKENS,
@@ -65,6 +67,8 @@ class Tally:
         if phases.starting:
             return STARTUP
         slot = phases.likely_phase(phases.slot)
+        if self._detector.is_profiled and slot != EVAL:
+            return PROFILING
         return DATA if slot == WORKER_START else slot
 
     def _totals(self, open_row: list[int], now_ns: int) -> dict[int, int]:

@@ -1,1 +1,1 @@
-"""One file for each subcommand, with `run(arguments) -> exit code`. Imported only when it runs."""
+"""One file for each subcommand, with `add_arguments(parser)` and `run(arguments) -> exit code`."""

@@ -10,12 +10,12 @@ import sys
 import tempfile
 import threading
 import time
-from argparse import Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
 
 from gpuwatch_demo import SCENARIOS
-from gpuwatch_tui.commands import plain, view
+from gpuwatch_tui.commands import options, plain, view
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs.printing import print_json, print_lines, table
 from gpuwatch_tui.sources.catalog import Catalog
@@ -23,6 +23,21 @@ from gpuwatch_tui.sources.watcher import Watcher
 
 _PR_SET_PDEATHSIG = 1
 _PATIENCE_S = 3.0
+
+
+def _positive(text: str) -> int:
+    if text.isdecimal() and int(text) > 0:
+        return int(text)
+    raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("scenario", metavar="SCENARIO", nargs="?", default="slow-data")
+    parser.add_argument("--list", action="store_true", help="list the scenarios")
+    parser.add_argument("--fixed", action="store_true", help="run it with its fault mended")
+    parser.add_argument("--batch-size", metavar="N", type=_positive, help="default: the scenario's")
+    parser.add_argument("--seconds", metavar="N", type=_positive, help="train for (default: 600)")
+    options.add_json(parser)
 
 
 def run(arguments: Namespace) -> int:
@@ -36,11 +51,16 @@ def run(arguments: Namespace) -> int:
         )
     if importlib.util.find_spec("torch") is None:
         raise UsageError("the demo trains a real model, so it needs PyTorch: pip install torch")
+    if "diffusion" in arguments.scenario and importlib.util.find_spec("diffusers") is None:
+        raise UsageError("the diffusion demos need diffusers: pip install diffusers")
+    flags = ["--fixed"] * arguments.fixed
+    for flag, value in (("--batch-size", arguments.batch_size), ("--seconds", arguments.seconds)):
+        flags += [flag, str(value)] if value else []
     module = "gpuwatch_demo." + arguments.scenario.replace("-", "_")
     name = f"demo-{arguments.scenario}" + "-fixed" * arguments.fixed
     with tempfile.TemporaryFile() as output:
         job = subprocess.Popen(
-            [sys.executable, "-m", module, *["--fixed"] * arguments.fixed],
+            [sys.executable, "-m", module, *flags],
             env=os.environ | {"GPUWATCH": "1", "GPUWATCH_NAME": name},
             stdin=subprocess.DEVNULL,
             stdout=output,

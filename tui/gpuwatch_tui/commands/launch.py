@@ -2,12 +2,18 @@
 
 import os
 import signal
-from argparse import Namespace
+from argparse import REMAINDER, ArgumentParser, Namespace
 from pathlib import Path
 
 import gpuwatch
 from gpuwatch import settings
 from gpuwatch_tui.errors import UsageError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "gpuwatch run [--name NAME] -- COMMAND..."
+    parser.add_argument("--name", help="what to call the run (default: the script's name)")
+    parser.add_argument("command", metavar="COMMAND", nargs=REMAINDER)
 
 
 def run(arguments: Namespace) -> int:

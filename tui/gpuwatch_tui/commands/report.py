@@ -1,11 +1,17 @@
 """`gpuwatch report [RUN]`: a whole run, explained."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
+from gpuwatch_tui.commands import options
 from gpuwatch_tui.diagnosis.verdict import judge_whole
 from gpuwatch_tui.outputs import objects, report
 from gpuwatch_tui.outputs.printing import print_json, print_lines
 from gpuwatch_tui.sources.catalog import Catalog
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_run(parser)
+    options.add_json(parser)
 
 
 def run(arguments: Namespace) -> int:

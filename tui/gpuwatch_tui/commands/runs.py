@@ -3,12 +3,29 @@
 import shutil
 import sys
 import time
-from argparse import Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from gpuwatch_tui import units
+from gpuwatch_tui.commands import options
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs.printing import clipped, print_json, print_lines, table
 from gpuwatch_tui.sources.catalog import Catalog, Entry
+
+
+def _days(text: str) -> float:
+    try:
+        if 0 <= (days := float(text)) < float("inf"):
+            return days
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text!r} is not a number of days, such as 30")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--prune", metavar="DAYS", type=_days, help="delete runs that ended more than DAYS ago"
+    )
+    options.add_json(parser)
 
 
 def run(arguments: Namespace) -> int:

@@ -2,11 +2,12 @@
 
 import contextlib
 import time
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from gpuwatch.records.requests import SendStacks
 from gpuwatch.records.structs import Stacks
+from gpuwatch_tui.commands import options
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs import objects, phrases
 from gpuwatch_tui.outputs.printing import print_json, print_lines
@@ -17,10 +18,14 @@ _PATIENCE_S = 3.0
 _SILENT = "no answer: it is stopped, or a call is holding the GIL. py-spy dump can still look"
 
 
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_run(parser)
+    options.add_json(parser)
+
+
 def run(arguments: Namespace) -> int:
     catalog = Catalog()
-    running = [entry.folder for entry in catalog.entries() if entry.state == "running"]
-    folder = running[0] if running and not arguments.run else catalog.find(arguments.run)
+    folder = catalog.find_running(arguments.run)
     addresses = live_sockets(folder.parent).get(folder.name)
     if not addresses:
         ended = catalog.open(str(folder))

@@ -2,12 +2,40 @@
 
 import os
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
+import gpuwatch
+from gpuwatch_tui.commands import options
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.sources.catalog import Catalog
 from gpuwatch_tui.sources.watcher import Watcher
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--once", action="store_true", help="print one snapshot and exit")
+    mode.add_argument("--plain", action="store_true", help="print a line at intervals")
+    options.add_run(parser)
+    options.add_json(parser)
+    parser.add_argument(
+        "--on-alert",
+        metavar="COMMAND",
+        help="with --plain: run this shell command on a hang, a death or a GPU fault, "
+        "with the details as JSON on its standard input",
+    )
+    parser.add_argument(
+        "--ssh",
+        metavar="HOST",
+        action="append",
+        help="watch this host through your ssh, and draw here; can be repeated",
+    )
+    parser.add_argument(
+        "--remote-path",
+        metavar="PATH",
+        help="with --ssh: where the gpuwatch command is on the host (default: on its PATH)",
+    )
+    parser.add_argument("--version", action="version", version=f"gpuwatch {gpuwatch.__version__}")
 
 
 def run(arguments: Namespace) -> int:
@@ -15,6 +43,8 @@ def run(arguments: Namespace) -> int:
         raise UsageError("--on-alert goes with --plain")
     if arguments.json and not arguments.once:
         raise UsageError("--json goes with --once")
+    if arguments.remote_path is not None:
+        raise UsageError("--remote-path goes with --ssh")
     catalog = Catalog()
     if arguments.once:
         from gpuwatch_tui.commands import once

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, NamedTuple
 
+from gpuwatch.records.profiles import GpuWork, TraceSummary
 from gpuwatch.records.structs import Loader, Place, Stack
 from gpuwatch_tui import units
 from gpuwatch_tui.model.series import mean_over_time
@@ -33,6 +34,19 @@ class Finding:
     urgent: bool = False
 
 
+class Profiled(NamedTuple):
+    """A capture of work on a GPU, standing for a window's steps."""
+
+    summary: TraceSummary
+    gpu: GpuWork
+    steps: int
+    scale: float
+    source: str
+
+    def scaled_s(self, captured_ns: float) -> float:
+        return self.scale * captured_ns / 1e9
+
+
 @dataclass(frozen=True)
 class Case:
     """One rank's window, with what only the whole run knows."""
@@ -48,6 +62,27 @@ class Case:
 
     def part(self, lost_s: float) -> str:
         return units.percent(lost_s / self.window.seconds)
+
+    @property
+    def computing_s(self) -> float:
+        return sum(self.window.time_s[phase] for phase in ("forward", "backward", "optimizer"))
+
+    @property
+    def profiled(self) -> Profiled | None:
+        """The latest capture that was taken by the window's end."""
+        window = self.window
+        captures = [c for c in window.process.captures.values() if c.summary is not None]
+        for capture in reversed(captures):
+            summary, first_step = capture.summary, capture.first_step or 0
+            if summary and summary.gpu and summary.gpu.busy_ns and first_step <= window.last.steps:
+                unprofiled = window.steps - sum(
+                    c.steps
+                    for c in captures
+                    if window.first.steps < (c.first_step or 0) <= window.last.steps
+                )
+                steps, source = max(1, capture.steps), f"In the profile from step {first_step:,}"
+                return Profiled(summary, summary.gpu, steps, max(0, unprofiled) / steps, source)
+        return None
 
     @property
     def loader(self) -> Loader | None:

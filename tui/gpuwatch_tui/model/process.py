@@ -6,12 +6,15 @@ from typing import Final, Literal
 
 from gpuwatch.records import structs
 from gpuwatch.records.frames import Frame
+from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import AnyRecord, RunState
+from gpuwatch_tui.model.profiles import Profile
 from gpuwatch_tui.model.series import Series
 from gpuwatch_tui.model.steps import StepHistory
 
 # A process on another machine can only be judged by its silence.
 _PRESUMED_DEAD_S: Final = 300.0
+_MOST_CAPTURES: Final = 256
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,9 @@ class Process:
         self.environment: structs.Environment | None = None
         self.settings: structs.TorchSettings | None = None
         self.cgroup: structs.Cgroup | None = None
+        self.wandb: structs.WandbRun | None = None
+        self.captures: dict[int, Capture] = {}  # the latest state of each, by ticket
+        self._usual_at_capture_ns: dict[int, float | None] = {}
         self.loaders: list[structs.Loader] = []
         self.off: dict[str, str] = {}
         self.sites: dict[int, structs.Site] = {}
@@ -99,6 +105,28 @@ class Process:
                 self.loaders = [*(seen for seen in self.loaders[-7:] if seen != record), record]
             case structs.ProbeOff():
                 self.off[record.probe] = record.reason
+            case structs.WandbRun():
+                self.wandb = record
+            case Capture():
+                self.add_capture(record)
+
+    def add_capture(self, capture: Capture) -> None:
+        self.captures[capture.ticket] = capture
+        self._usual_at_capture_ns[capture.ticket] = self.steps.usual_ns
+        if len(self.captures) > _MOST_CAPTURES:  # the first stays, as something to compare with
+            ticket = list(self.captures)[1]
+            del self.captures[ticket], self._usual_at_capture_ns[ticket]
+
+    def profiles(self, ticket: int | None = None) -> list[Profile]:
+        found = []
+        for capture in self.captures.values():
+            if capture.summary is not None and ticket in (None, capture.ticket):
+                usual_ns = self._usual_at_capture_ns[capture.ticket] or self.steps.usual_ns
+                step_s = usual_ns / 1e9 if usual_ns else None
+                found.append(
+                    Profile(capture.summary, capture.file, self.rank, capture.first_step, step_s)
+                )
+        return found
 
     @property
     def t_ns(self) -> int:

@@ -5,6 +5,7 @@ from typing import Final, NamedTuple
 
 from gpuwatch.records.structs import Progress, RunState
 from gpuwatch_tui.model.process import Process
+from gpuwatch_tui.model.profiles import Profile
 from gpuwatch_tui.model.steps import StepTimes
 
 _PACE_NS: Final = 10_000_000_000
@@ -92,6 +93,11 @@ class Run:
     def tokens(self, t_ns: int | None = None) -> int | None:
         return _total([progress.tokens for progress in self._progress(t_ns)])
 
+    def profiles(self) -> list[Profile]:
+        """Oldest first."""
+        found = [profile for process in self.ranks for profile in process.profiles()]
+        return sorted(found, key=lambda profile: (profile.first_step or 0, -(profile.rank or 0)))
+
     def step_times(self) -> StepTimes | None:
         return self.lead.steps.times()
 
@@ -128,8 +134,9 @@ def _pace(process: Process, t_ns: int | None) -> Pace:
         if last is None:
             return Pace()
         stretches = history.stretches.between(t_ns - span_ns, t_ns)
+        since_ns = max(last.t_ns, history.profiled_until_ns)
         # Whole steps only, so the figure is steady; but a step that runs late pulls it down.
-        overrun_ns = max(0.0, min(t_ns, process.t_ns) - last.t_ns - 2 * (history.usual_ns or 0))
+        overrun_ns = max(0.0, min(t_ns, process.t_ns) - since_ns - 2 * (history.usual_ns or 0))
     seconds = (sum(stretch.duration_ns for stretch in stretches) + overrun_ns) / 1e9
     if not seconds:
         return Pace()

@@ -83,6 +83,7 @@ class StepHistory:
     def __init__(self) -> None:
         self.training_began_ns: int | None = None
         self.first_compile_ns = 0
+        self.profiled_until_ns = 0
         self.events: dict[str, deque[Event]] = {}
         self.worker_starts: Series[Event] = Series()  # `step` holds how many there have been
         self._forget_steps()
@@ -101,10 +102,11 @@ class StepHistory:
         names = list(record.time_ns)
         columns = [*record.time_ns.values()] or [[0] * len(record.counts)]
         rows = list(zip(*columns, strict=False))
+        profiling = names.index("profiling") if "profiling" in names else None
         self._recent_ns.extend(
             sum(row) / count
             for count, row in zip(record.counts[-101:], rows[-101:], strict=False)
-            if count > 0 and any(row)
+            if count > 0 and sum(row) > (0 if profiling is None else row[profiling])
         )
         usual_ns = statistics.median_low(self._recent_ns) if self._recent_ns else 0
         worker_starts = record.worker_start_ns or [0] * len(rows)
@@ -119,6 +121,17 @@ class StepHistory:
             if count == RECOUNT:
                 self._forget_steps()
                 step, block, block_ns = 0, [], 0
+            if (
+                profiling is not None
+                and row[profiling]
+                and (not count or row[profiling] == duration_ns)
+            ):
+                step += max(0, count)
+                self._add_profiled(Event(t_ns, step, duration_ns, "profiling", duration_ns))
+                if block:
+                    self._add_block(t_ns - duration_ns, step - count, names, block)
+                    block, block_ns = [], 0
+                continue
             if count <= 0:
                 continue
             if self.training_began_ns is None:
@@ -146,6 +159,15 @@ class StepHistory:
         if block:
             self._add_block(t_ns, step, names, block)
         self.usual_ns = usual_ns or None
+
+    def _add_profiled(self, event: Event) -> None:
+        """Profiled steps count as steps, and for nothing else. One capture is one event."""
+        events = self.events.setdefault("profiling", deque(maxlen=MAX_EVENTS))
+        if events and events[-1].t_ns == event.t_ns - event.duration_ns:
+            length_ns = events[-1].duration_ns + event.duration_ns
+            event = Event(event.t_ns, events.pop().step, length_ns, "profiling", length_ns)
+        events.append(event)
+        self.profiled_until_ns = event.t_ns
 
     def _add_block(
         self, t_ns: int, step: int, names: list[str], rows: list[tuple[int, int, tuple[int, ...]]]

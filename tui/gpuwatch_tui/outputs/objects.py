@@ -11,7 +11,7 @@ from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.series import mean_over_time
 from gpuwatch_tui.model.steps import StepTimes
 from gpuwatch_tui.model.window import Window, mean_time_s
-from gpuwatch_tui.outputs import phrases
+from gpuwatch_tui.outputs import phrases, traces
 
 Object = dict[str, Any]
 
@@ -150,7 +150,7 @@ def report(run: Run, verdict: Verdict) -> Object:
         "gpus": [gpu(samples) for samples in recorded_gpus(verdict.windows)],
         "host": host(lead.start.host if lead.start else None, recorded_host(verdict.windows)),
         "environment": environment | {"loaders": [asdict(loader) for loader in lead.loaders]},
-        "profiles": [],
+        "profiles": [traces.as_object(profile) for profile in run.profiles()],
         "findings": [finding(found) for found in verdict.findings],
         "notes": phrases.caveats(run),
     }

@@ -1,5 +1,6 @@
 """Wording that the screen and the printed outputs share."""
 
+from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import PHASES, HostSample, Stack
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Finding
@@ -48,6 +49,26 @@ def activity(process: Process, t_ns: int) -> str | None:
     return f"{doing} for {units.elapsed(now.activity_ns / 1e9)}" if now.activity_ns > 1e9 else doing
 
 
+def cannot_profile(run: Run, verdict: Verdict, reachable: list[int]) -> str | None:
+    if run.state != "running":
+        return f"{run.name} is {run.state}, and only a running job can be profiled"
+    if not reachable:
+        return f"{run.name} has no socket on this machine: ask on the job's own"
+    if stuck := next((finding for finding in verdict.findings if finding.kind == "hang"), None):
+        return f"{run.name} takes no steps to profile. {summary(stuck, run)}"
+    return None
+
+
+def capture_state(capture: Capture | None, process: Process) -> str:
+    if capture is not None and capture.state == "capturing":
+        return f"profiling {units.count(capture.steps, 'step')}"
+    if capture is not None and capture.state == "summarising":
+        return "summarising the trace"
+    now = process.progress.latest
+    doing = "starting" if now and not now.steps else _ACTIVITIES.get(now.activity if now else "")
+    return "waiting for a step to end" + (f": the job is {doing}" if doing else "")
+
+
 def rates(pace: Pace) -> list[str]:
     named = ((pace.samples_per_s, "samples/s"), (pace.tokens_per_s, "tokens/s"))
     known = [f"{units.number(rate)} {unit}" for rate, unit in named if rate is not None]
@@ -84,6 +105,12 @@ def caveats(run: Run) -> list[str]:
     notes = [f"{part} is off ({why})" for p in run.ranks for part, why in p.off.items()]
     if len(run.ranks) < run.world_size:
         notes.append(f"only {len(run.ranks)} of {run.world_size} ranks are seen here")
+    for process in run.ranks:
+        for capture in list(process.captures.values())[-1:]:
+            if capture.ticket < 0 and capture.state == "failed":
+                notes.append(f"no profile was taken: {capture.reason}")
+            elif capture.state == "summarising" and process.state != "running":
+                notes.append("the summary of the last profile is not ready")
     if run.damaged_frames:
         notes.append(f"{units.count(run.damaged_frames, 'damaged part')} of the journal skipped")
     elif any(process.missed_ticks for process in run.ranks):

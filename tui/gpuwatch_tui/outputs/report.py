@@ -7,7 +7,7 @@ from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.window import mean_time_s
-from gpuwatch_tui.outputs import objects, phrases
+from gpuwatch_tui.outputs import objects, phrases, traces
 from gpuwatch_tui.outputs.printing import WIDTH, clipped, table, wrapped
 from gpuwatch_tui.outputs.snapshot import gpu_table
 
@@ -27,6 +27,7 @@ def lines(run: Run, verdict: Verdict) -> Iterator[str]:
         _findings(run, verdict),
         _speed(run),
         _phases(verdict),
+        _profile(run),
         _hardware(verdict),
         _environment(run),
         (line for note in phrases.caveats(run) for line in wrapped(note, "Note: ")),
@@ -87,6 +88,16 @@ def _phases(verdict: Verdict) -> Iterator[str]:
             share = mark + units.percent(spent_s / after_s)
             rows.append((clipped(phase, 20), mark + units.duration(spent_s), share, bar))
     yield from table(rows, "<>><")
+
+
+def _profile(run: Run) -> Iterator[str]:
+    for profile in run.profiles()[-1:]:
+        shares = [f"{name} {units.percent(s)}" for name, s in profile.shares().items() if s >= 0.02]
+        title = traces.title(profile if run.world_size > 1 else profile._replace(rank=None))
+        yield from wrapped(", ".join(title), "Profile ")
+        yield from wrapped(", ".join(shares), " " * 8)
+        for label, text in traces.facts(profile):
+            yield from wrapped(text, f"{label:8}")
 
 
 def _hardware(verdict: Verdict) -> Iterator[str]:

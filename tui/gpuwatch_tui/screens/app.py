@@ -1,6 +1,5 @@
 """The Textual application: it holds what the user has chosen, and redraws when anything changes."""
 
-import time
 from typing import ClassVar
 
 from textual import events as textual_events
@@ -8,17 +7,20 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.message import Message
 
+from gpuwatch.records.requests import new_profile_request
 from gpuwatch_tui.diagnosis.verdict import Verdict, judge_recent
 from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.outputs import phrases
 from gpuwatch_tui.screens import events, evidence, gpus, help, overview
+from gpuwatch_tui.screens.profile import ProfilePage
 from gpuwatch_tui.screens.timeframe import Timeframe
 from gpuwatch_tui.sources.watcher import Watcher
 from gpuwatch_tui.widgets import banner
 from gpuwatch_tui.widgets.canvas import Canvas
 from gpuwatch_tui.widgets.scene import Scene
-from gpuwatch_tui.widgets.text import FAINT, STRONG, Line, fitted, justified, spaced, width_of
+from gpuwatch_tui.widgets.text import FAINT, Line, fitted, justified, key_hint, spaced, width_of
 
-_TABS = {"1": "Overview", "2": "GPUs", "3": "Events"}
+_TABS = {"1": "Overview", "2": "GPUs", "4": "Profile", "5": "Events"}
 _MARGIN = 1
 
 
@@ -34,11 +36,18 @@ class Viewer(App[None]):
     ENABLE_COMMAND_PALETTE = False
     CSS = "Screen { overflow: hidden; background: ansi_default; } Canvas { height: 100%; }"
     BINDINGS: ClassVar[list[BindingType]] = [
-        _keys("q,ctrl+c", "quit"),
+        _keys("q", "quit"),
+        _keys("ctrl+c", "interrupt"),
         *(_keys(key, f"page('{page}')") for key, page in _TABS.items()),
         _keys("escape", "page('Overview')"),
         _keys("enter", "toggle_page('Findings')"),
         _keys("question_mark,f1", "toggle_page('Help')"),
+        _keys("p", "profile"),
+        _keys("v", "on_page('v')"),
+        _keys("s", "on_page('s')"),
+        _keys("slash", "on_page('/')"),
+        _keys("left_square_bracket", "on_page('[')"),
+        _keys("right_square_bracket", "on_page(']')"),
         _keys("tab", "job(1)"),
         _keys("shift+tab", "job(-1)"),
         _keys("space", "pause"),
@@ -64,6 +73,7 @@ class Viewer(App[None]):
         self._page = "Overview"
         self._offset = 0
         self._selected_gpu = 0
+        self._profile = ProfilePage()
         self._timeframe = Timeframe()
         self._shown_run: Run | None = None
         self._past: tuple[int, Verdict] | None = None
@@ -85,6 +95,32 @@ class Viewer(App[None]):
         handled = await super().run_action(*arguments, **options)  # type: ignore[arg-type]
         self._redraw()
         return handled
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action == "interrupt" or not self._profile.is_typing
+
+    def on_key(self, event: textual_events.Key) -> None:
+        if self._profile.is_typing:
+            self._profile.type(event.key, event.character)
+            self._redraw()
+
+    def action_interrupt(self) -> None:
+        self.exit()
+
+    def action_profile(self) -> None:
+        self.action_page("Profile")
+        watcher = self._watcher
+        with watcher.lock:
+            if watcher.run is None or watcher.verdict is None:
+                return
+            refusal = phrases.cannot_profile(watcher.run, watcher.verdict, watcher.reachable)
+        self._profile.asked(refusal)
+        if refusal is None:
+            watcher.ask(new_profile_request())
+
+    def action_on_page(self, key: str) -> None:
+        if self._page == "Profile":
+            self._profile.press(key)
 
     def action_page(self, page: str) -> None:
         self._page, self._offset = page, 0
@@ -116,6 +152,8 @@ class Viewer(App[None]):
     def action_move(self, by: int) -> None:
         if self._page == "GPUs":
             self._selected_gpu += by
+        elif self._page == "Profile":
+            self._profile.move(by)
         else:
             self._offset = max(0, self._offset + by)
 
@@ -133,10 +171,11 @@ class Viewer(App[None]):
         self.canvas.show([[(" " * _MARGIN, ""), *fitted(line, width)] for line in lines])
 
     def _scene(self) -> Scene:
-        watcher, now_ns = self._watcher, time.monotonic_ns()
+        watcher, now_ns = self._watcher, self._watcher.now_ns()
         run, verdict = watcher.run, watcher.verdict
         if run is not self._shown_run:
             self._shown_run, self._timeframe, self._past = run, Timeframe(), None
+            self._profile = ProfilePage()
         frame = self._timeframe
         if run is None:
             hosts = watcher.machine.host.items
@@ -167,11 +206,14 @@ class Viewer(App[None]):
                 or (entry.folder == watcher.folder and watcher.is_pinned)
                 for pid in entry.pids
             },
+            badges=dict(watcher.badges),
         )
 
     def _body(self, scene: Scene, width: int, height: int) -> list[Line]:
         if self._page == "GPUs":
             return gpus.draw(scene, width, height, self._selected_gpu)
+        if self._page == "Profile":
+            return self._profile.draw(scene.run, width, height)
         if self._page == "Events":
             lines, furthest = events.draw(scene, width, height, self._offset)
             self._offset = min(self._offset, furthest)
@@ -187,22 +229,21 @@ class Viewer(App[None]):
         return lines[self._offset :]
 
     def _footer(self, scene: Scene, width: int) -> Line:
-        def key(name: str, meaning: str, chosen: bool = False) -> Line:
-            return [(name, STRONG), (f" {meaning}", "underline" if chosen else FAINT)]
-
-        right = [(" ", ""), *spaced([key("?", "help"), key("q", "quit")], width, gap=2)]
-        hints = [key(number, page, page == self._page) for number, page in _TABS.items()]
+        right = [(" ", ""), *spaced([key_hint("?", "help"), key_hint("q", "quit")], width, gap=2)]
+        hints = [key_hint(number, page, page == self._page) for number, page in _TABS.items()]
         if self._page in ("Findings", "Help"):
-            hints.append(key("esc", "back"))
+            hints.append(key_hint("esc", "back"))
         elif scene.verdict is not None and (
             scene.verdict.findings or (scene.run and scene.run.error)
         ):
-            hints.append(key("enter", "why"))
+            hints.append(key_hint("enter", "why"))
+        if self._watcher.reachable and self._page != "Profile":
+            hints.append(key_hint("p", "profile"))
         if len(self._watcher.choices()) > 1:
-            hints.append(key("tab", "job"))
+            hints.append(key_hint("tab", "job"))
         hints += [
-            key("space", "resume" if scene.paused else "pause"),
-            key("←→", "time"),
-            key("+-", "zoom"),
+            key_hint("space", "resume" if scene.paused else "pause"),
+            key_hint("←→", "time"),
+            key_hint("+-", "zoom"),
         ]
         return justified(spaced(hints, width - width_of(right), gap=2), right, width)

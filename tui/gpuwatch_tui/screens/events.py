@@ -15,6 +15,7 @@ _CAUSES = {
     "eval": "validation",
     "checkpoint": "checkpoint",
     "compile": "compilation",
+    "profiling": "profiling",
     "gc": "garbage collection",
     "other": "code between steps",
     WORKER_START: "workers restarting",

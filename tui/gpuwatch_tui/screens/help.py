@@ -5,7 +5,9 @@ from gpuwatch_tui.widgets.text import STRONG, Line
 
 _SECTIONS = {
     "Keys": (
-        ("1 2 3", "Overview, GPUs, Events"),
+        ("1 to 5", "Overview, GPUs, Ranks, Profile, Events"),
+        ("p", "profile the next five steps. On that page: v changes the view, s the order, / "
+         "filters, and [ ] choose the capture"),
         ("enter", "the findings in full, with evidence and source; esc goes back"),
         ("tab", "the next job, then the machine alone; shift+tab goes back"),
         ("space", "pause the screen; recording goes on"),

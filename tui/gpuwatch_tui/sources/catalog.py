@@ -101,6 +101,11 @@ class Catalog:
             raise UsageError(f"no run is called '{wanted}'. `gpuwatch runs` lists them.")
         return matching[0]
 
+    def find_running(self, wanted: str | None) -> Path:
+        """Left out, it is the newest run that is still running, if there is one."""
+        running = [] if wanted else [e.folder for e in self.entries() if e.state == "running"]
+        return running[0] if running else self.find(wanted)
+
     def open(self, wanted: str | None) -> Run:
         folder = self.find(wanted)
         run = load(folder)

@@ -7,10 +7,13 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+import msgspec
+
 from gpuwatch.records import places
 from gpuwatch.records.frames import Frame, NewerFormatError
 from gpuwatch.records.journal import JournalReader
-from gpuwatch.records.requests import Follow
+from gpuwatch.records.profiles import Outcome
+from gpuwatch.records.requests import Follow, Request
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.run import Run
@@ -39,10 +42,33 @@ class Follower:
         self._journals: dict[int, JournalReader] = {}
         self._sockets: dict[int, JobSocket] = {}
 
+    @property
+    def reachable(self) -> list[int]:
+        """The ranks that take requests."""
+        return [p.rank for p in self.run.ranks if p.rank in self._sockets and p.state == "running"]
+
+    def ask(self, request: Request, ranks: Iterable[int] | None = None) -> None:
+        for rank in self.reachable if ranks is None else ranks:
+            self._sockets[rank].ask(request)
+
     def poll(self) -> None:
         ended = [process for process in self.run.ranks if process.end]
-        if ended and len(ended) == self.run.world_size:
-            return
+        if not ended or len(ended) < self.run.world_size:
+            self._poll_ranks()
+        for process in self.run.ranks:
+            if process.state != "running":
+                self._read_late_summaries(process)
+
+    def _read_late_summaries(self, process: Process) -> None:
+        for capture in list(process.captures.values()):
+            if capture.state == "summarising" and capture.file:
+                path = places.outcome_path(self.folder / Path(capture.file).name)
+                with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+                    outcome = msgspec.msgpack.decode(path.read_bytes(), type=Outcome)
+                    with self._lock:
+                        process.add_capture(outcome.of(capture))
+
+    def _poll_ranks(self) -> None:
         paths = journals(self.folder)
         for rank, path in paths.items():
             self._journals.setdefault(rank, JournalReader(path))

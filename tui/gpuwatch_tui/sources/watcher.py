@@ -2,9 +2,11 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from gpuwatch.records.requests import Request
 from gpuwatch_tui.diagnosis.verdict import Verdict, judge_now
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.sources.catalog import Catalog, Entry
@@ -31,6 +33,11 @@ class Watcher:
         self.folder = folder
         self.only_pid = only_pid
         self.has_looked = False
+        self.reachable: list[int] = []  # the ranks of the run on show that take requests
+        self.badges: dict[
+            str, tuple[str, bool]
+        ] = {}  # for the header: a text, and if it is trouble
+        self._requests: deque[tuple[Path | None, Request]] = deque()
         self._reported = 0.0
         self._catalog = catalog
         self._local = LocalSampler(self.lock)
@@ -62,6 +69,15 @@ class Watcher:
         choices = self.choices()
         self.folder = choices[(choices.index(self.folder) + by) % len(choices)]
         self.is_pinned, self.only_pid = True, None
+        self._wake.set()
+
+    def now_ns(self) -> int:
+        """On the clock of `machine`."""
+        return time.monotonic_ns()
+
+    def ask(self, request: Request) -> None:
+        """Of each reachable rank of the run on show."""
+        self._requests.append((self.folder, request))
         self._wake.set()
 
     def _guard(self, work: Callable[[], None]) -> None:
@@ -124,7 +140,12 @@ class Watcher:
         self._follower = follower
         had_ended = earlier is not None and self.run is not None and self.run.state != "running"
         if follower is not None:
+            while self._requests:
+                meant_for, request = self._requests.popleft()
+                if meant_for == folder:
+                    follower.ask(request)
             follower.poll()
+        self.reachable = follower.reachable if follower is not None else []
         with self.lock:
             run = self.run = follower.run if follower is not None and follower.run.ranks else None
             if run is None:

@@ -26,6 +26,8 @@ _STALE_S = 2.5
 
 def header(scene: Scene, width: int) -> Line:
     right: Line = [(" PAUSED ", "reverse")] if scene.paused else []
+    for text, is_trouble in scene.badges.values():
+        right.append((f"  {clipped(text, width // 2)}", WARNING if is_trouble else FAINT))
     if scene.position[1] > 1:
         right.append((f"  {scene.position[0]}/{scene.position[1]}", FAINT))
     run = scene.run

@@ -32,6 +32,7 @@ class Scene:
     chosen: bool  # the user asked for this run, and did not just get the newest
     position: tuple[int, int]
     job_pids: dict[int, str]
+    badges: dict[str, tuple[str, bool]]  # a text, and whether it is trouble
 
     @property
     def is_whole_run(self) -> bool:

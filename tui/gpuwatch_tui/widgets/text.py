@@ -84,6 +84,10 @@ def labelled(label: str, value: str, style: str = "") -> Line:
     return [(f"{label} ", FAINT), (value, style)]
 
 
+def key_hint(name: str, meaning: str, chosen: bool = False) -> Line:
+    return [(name, STRONG), (f" {meaning}", "underline" if chosen else FAINT)]
+
+
 def justified(left: Line, right: Line, width: int) -> Line:
     return [*fitted(left, max(0, width - width_of(right))), *right]
 

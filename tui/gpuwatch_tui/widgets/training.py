@@ -79,9 +79,11 @@ def step_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
         )
     last, now = stretches.latest, run.lead.progress.latest
     if last is not None and now is not None and run.state != "finished":
-        late_ns = now.t_ns - last.t_ns  # a stall shows while it is still going on
+        # A stall shows while it is still going on.
+        since_ns = max(last.t_ns, run.lead.steps.profiled_until_ns)
+        late_ns = 0 if now.activity == "profiling" else now.t_ns - since_ns
         if late_ns > 2 * (run.lead.steps.usual_ns or 0) and (late_ns > 1e9 or not now.device_timed):
-            draw(last.t_ns, now.t_ns, late_ns, now.activity)
+            draw(since_ns, now.t_ns, late_ns, now.activity)
     known = sorted(filter(None, worst)) or [1.0]
     usual_s = (run.lead.steps.usual_ns or 0) / 1e9
     tallest = _TALLEST_IN_MEDIANS * max(usual_s, statistics.median_low(set(known)))

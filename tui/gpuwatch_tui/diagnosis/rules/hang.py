@@ -8,7 +8,7 @@ SHORTEST_S = 5.0
 _USUAL_STEPS = 10
 # These are slow by nature and show no progress, so they are called by their name until then.
 _LONG_WORK_S = 30 * 60.0
-_LONG_WORK = ("startup", "compile", "checkpoint", "eval", "profiling")
+_LONG_WORK = ("startup", "compile", "checkpoint", "eval")
 
 
 def check(case: Case) -> Finding | None:
@@ -78,9 +78,13 @@ def _is_long_work(now: Progress, stacks: list[Stack], case: Case) -> bool:
         )
     # While one rank saves or validates, the others wait for it.
     doing = [peer.last for peer in case.peers if peer.process.state == "running"]
-    return any(
-        p.activity in _LONG_WORK or p.activity not in PHASES or not p.steps for p in (now, *doing)
-    )
+    return any(map(_is_slow_by_nature, (now, *doing)))
+
+
+def _is_slow_by_nature(now: Progress) -> bool:
+    # A profiled step moves as any other does; starting and stopping the profiler are spans.
+    is_span = now.activity not in PHASES or (now.activity == "profiling" and now.activity_ns > 0)
+    return is_span or now.activity in _LONG_WORK or not now.steps
 
 
 def _sampling_is_off(case: Case) -> bool:

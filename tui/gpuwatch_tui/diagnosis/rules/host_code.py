@@ -11,6 +11,45 @@ _ADVICE = {
 
 
 def check(case: Case) -> Finding | None:
+    found = filter(None, (_between_steps(case), _sync_in_each_step(case)))
+    return max(found, key=lambda finding: finding.lost_s or 0, default=None)
+
+
+def _sync_in_each_step(case: Case) -> Finding | None:
+    if (profiled := case.profiled) is None:
+        return None
+    syncs = [sync for sync in profiled.gpu.syncs if sync.calls >= profiled.steps and sync.idle_ns]
+    if not syncs:
+        return None
+    window, busy_s = case.window, profiled.scaled_s(profiled.gpu.busy_ns)
+    # With no wait, host and device overlap, which saves the lesser of their times at most.
+    idle_s = case.computing_s + window.time_s["other"] - busy_s
+    lost_s = min(profiled.scaled_s(sum(sync.idle_ns for sync in syncs)), busy_s, idle_s)
+    if not case.matters(lost_s):
+        return None
+    worst = max(syncs, key=lambda sync: sync.idle_ns)
+    totals = [total for total in window.sites() if total.site.role == "sync"]
+    blame = culprit(totals)
+    is_copy = worst.operator in ("aten::to", "aten::copy_")
+    return case.finding(
+        "host_code",
+        f"Each step waits for the GPU in {worst.operator}, which then idles "
+        f"{case.part(lost_s)} of the time{at(blame, totals)}",
+        "Copy to the GPU from pinned memory with non_blocking=True, and read results less often."
+        if is_copy
+        else "Keep the value on the device, and read it every so many steps.",
+        lost_s=lost_s,
+        blame=blame,
+        evidence=[
+            f"{profiled.source}, {sync.operator} waited {units.count(sync.calls, 'time')} in "
+            f"{units.count(profiled.steps, 'step')}, for {units.duration(sync.waited_ns / 1e9)}."
+            for sync in syncs[:3]
+        ],
+        estimated=True,
+    )
+
+
+def _between_steps(case: Case) -> Finding | None:
     window = case.window
     between = window.sites(["other"])
     totals = [total for total in between if total.site.role not in _PART_OF_TRAINING]

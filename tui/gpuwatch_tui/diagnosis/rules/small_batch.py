@@ -1,3 +1,4 @@
+from gpuwatch.records.profiles import LAUNCHING
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Case, Finding
 from gpuwatch_tui.diagnosis.rules.idle_gpu import is_idle
@@ -8,6 +9,36 @@ _MOST_MEMORY = 0.45
 
 
 def check(case: Case) -> Finding | None:
+    return _from_utilisation(case) or _from_profile(case)
+
+
+def _from_profile(case: Case) -> Finding | None:
+    """Utilisation can read high with a GPU that waits between short kernels, or be unknown."""
+    if (profiled := case.profiled) is None or not profiled.gpu.launched_kernels:
+        return None
+    gpu = profiled.gpu
+    # The profiler slows the host and not the kernels, so these are set against unprofiled steps.
+    busy_s = profiled.scaled_s(gpu.busy_ns)
+    launching_ns = sum(gpu.idle_ns.get(activity, 0) for activity in LAUNCHING)
+    lost_s = min(case.computing_s - busy_s, profiled.scaled_s(launching_ns))
+    short = gpu.short_kernels / gpu.launched_kernels
+    if busy_s > _MOST_BUSY * case.computing_s or short < 0.5 or not case.matters(lost_s):
+        return None
+    return case.finding(
+        "small_batch",
+        f"Launch-bound: the GPU waits for its next kernel {case.part(lost_s)} of the time",
+        "Join kernels with torch.compile or CUDA graphs, or raise the batch size.",
+        lost_s=lost_s,
+        evidence=[
+            f"{profiled.source}, a step launches {gpu.launched_kernels // profiled.steps:,} "
+            f"kernels, and {units.percent(short)} of them take under 10 µs.",
+            f"They keep the GPU busy for {units.duration(gpu.busy_ns / profiled.steps / 1e9)}.",
+        ],
+        estimated=True,
+    )
+
+
+def _from_utilisation(case: Case) -> Finding | None:
     window = case.window
     working = [samples for samples in window.gpus.values() if not is_idle(samples)]
     launching, busy = window.share(*_LAUNCHING), window.gpu_busy

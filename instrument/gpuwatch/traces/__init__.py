@@ -1,0 +1,1 @@
+"""A Kineto trace → its summary. Never imported in a training process."""

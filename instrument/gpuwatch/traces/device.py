@@ -1,0 +1,167 @@
+"""What the GPU did in a trace, and what the host was doing while it did nothing."""
+
+import re
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from typing import Final, NamedTuple
+
+from gpuwatch.records.profiles import SHORT_KERNEL_NS, GpuWork, Kernel, Sync, Transfer
+from gpuwatch.traces import families, intervals
+from gpuwatch.traces.calls import STEP, Call, span
+from gpuwatch.traces.intervals import Intervals
+from gpuwatch.traces.reading import Event, decoded
+
+_KERNELS: Final = frozenset({"kernel", "Kernel"})
+_COPIES: Final = frozenset({"gpu_memcpy", "Memcpy"})
+# Not `gpu_user_annotation` or `cuda_sync`, which lie on the GPU's rows and are no work.
+WORK: Final = _KERNELS | _COPIES | {"gpu_memset", "Memset"}
+_DIRECTIONS: Final = {
+    "HtoD": "host to device",
+    "DtoH": "device to host",
+    "DtoD": "within the device",
+    "PtoP": "between devices",
+}
+_WAITS: Final = re.compile(r"(cuda|cu|hip)(Stream|Device|Event|Ctx)Synchronize|cudaMemcpy$")
+_FP32_KERNEL: Final = re.compile(r"sgemm|scudnn|f32f32_|tf32|<float\b|_s\d{3,}gemm|tensorop_s\d")
+_TENSOR_CORE_KERNEL: Final = re.compile(r"tf32|tensorop|_s(1688|16816|884)")
+_ARITHMETIC: Final = ("convolution", "matrix multiply")
+# An idle moment goes to the first of these that any host thread is in.
+_HOST_ACTIVITIES: Final = {
+    "loading data": re.compile(r"enumerate\(DataLoader\)"),
+    "allocating memory": re.compile(r"(cuda|cu|hip)(Malloc|Free|HostAlloc|MemCreate|MemMap)"),
+    "copying or synchronising": re.compile(r"(cuda|cu|hip)(Memcpy|\w+Synchronize)"),
+    "the optimizer": re.compile(r"Optimizer\."),
+    "launching operators": re.compile(r"\w+::|\w+Backward\d*$|(cuda|cu|hip)[A-Z]|triton_"),
+}
+
+
+class Work(NamedTuple):
+    start: int
+    end: int
+    event: Event
+    family: str
+    launcher: Call | None
+
+
+def attribute(events: list[Event], calls: list[Call]) -> list[Work]:
+    """Gives each kernel and copy to the operator that launched it."""
+    launches = {
+        call.arguments.correlation: call.parent or call
+        for call in calls
+        if call.is_runtime and call.arguments and isinstance(call.arguments.correlation, int)
+    }
+    work = []
+    for event in events:
+        if event.cat in WORK and event.ph == "X":
+            correlation = event.args.correlation if event.args else None
+            launcher = launches.get(correlation) if isinstance(correlation, int) else None
+            start, end = span(event)
+            family = families.of_kernel(event.name)
+            if launcher is not None:
+                launcher.device_ns += end - start
+                if launcher.family != "other" and family != "communication":
+                    family = launcher.family
+            work.append(Work(start, end, event, family, launcher))
+    return work
+
+
+def summarise(work: list[Work], calls: list[Call]) -> GpuWork:
+    busy = intervals.union((each.start, each.end) for each in work)
+    kernels = [each for each in work if each.event.cat in _KERNELS]
+    collectives, others = (
+        intervals.union((k.start, k.end) for k in kernels if _is_collective(k) == wanted)
+        for wanted in (True, False)
+    )
+    communication_ns = intervals.length(collectives)
+    fp32 = [kernel for kernel in kernels if kernel.family in _ARITHMETIC and _is_fp32(kernel)]
+    return GpuWork(
+        events=len(work),
+        span_ns=busy[-1][1] - busy[0][0],
+        busy_ns=intervals.length(busy),
+        communication_ns=communication_ns,
+        overlapped_ns=communication_ns - intervals.length(intervals.without(collectives, others)),
+        short_kernels=sum(kernel.end - kernel.start < SHORT_KERNEL_NS for kernel in kernels),
+        launched_kernels=len(kernels),
+        fp32_ns=_total_ns(fp32),
+        tf32_ns=_total_ns([k for k in fp32 if _TENSOR_CORE_KERNEL.search(k.event.name)]),
+        idle_ns=_idle_by_activity(intervals.gaps(busy), calls),
+        kernels=_kernels(kernels),
+        transfers=_transfers(work),
+        syncs=_syncs(calls, intervals.gaps(busy)),
+    )
+
+
+def _total_ns(work: list[Work]) -> int:
+    return sum(each.end - each.start for each in work)
+
+
+def _is_collective(kernel: Work) -> bool:
+    return families.of_kernel(kernel.event.name) == "communication"
+
+
+def _is_fp32(kernel: Work) -> bool:
+    """By the launching operator's inputs where those were recorded, or else by name."""
+    arguments = kernel.launcher.arguments if kernel.launcher else None
+    for kind in decoded(arguments.types) if arguments else ():
+        if kind in ("float", "double", "c10::Half", "c10::BFloat16"):
+            return bool(kind == "float")
+    name = kernel.event.name
+    return bool(_FP32_KERNEL.search(name)) and not re.search(r"f16|fp16|half|Half", name)
+
+
+def _kernels(kernels: list[Work]) -> list[Kernel]:
+    by_name: defaultdict[str, list[Work]] = defaultdict(list)
+    for kernel in kernels:
+        by_name[kernel.event.name].append(kernel)
+    found = []
+    for name, launched in by_name.items():
+        family = max(sorted(Counter(k.family for k in launched).items()), key=lambda p: p[1])[0]
+        found.append(Kernel(name, family, len(launched), _total_ns(launched)))
+    return sorted(found, key=lambda kernel: (-kernel.total_ns, kernel.name))
+
+
+def _transfers(work: list[Work]) -> list[Transfer]:
+    found = []
+    copies = [each for each in work if each.event.cat in _COPIES]
+    for mark, direction in _DIRECTIONS.items():
+        if made := [copy for copy in copies if mark in copy.event.name]:
+            sizes = [copy.event.args.copied_bytes if copy.event.args else None for copy in made]
+            known = [size for size in sizes if isinstance(size, int) and 0 <= size < 1 << 50]
+            pageable = sum("Pageable" in copy.event.name for copy in made)
+            total_bytes = sum(known) if len(known) == len(sizes) else None
+            found.append(Transfer(direction, len(made), _total_ns(made), total_bytes, pageable))
+    return sorted(found, key=lambda transfer: -transfer.total_ns)
+
+
+def _syncs(calls: list[Call], idle: Intervals) -> list[Sync]:
+    totals: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
+    ends = [end for _, end in idle]
+    blamed = set()
+    waits = (call for call in calls if call.is_runtime and _WAITS.match(call.name))
+    for call in sorted(waits, key=lambda call: call.start):
+        operators = [each.name for each in call.ancestors() if "::" in each.name]
+        outer = [each.name for each in call.ancestors() if each.name != STEP]
+        total = totals[(operators[-1:] or outer[:1] or [call.name])[0]]
+        total[0] += 1
+        total[1] += call.end - call.start
+        # Only a gap that the wait led into: one that had begun before it has another cause.
+        gap = bisect_left(ends, call.end)
+        if gap < len(idle) and call.start <= idle[gap][0] <= call.end and gap not in blamed:
+            blamed.add(gap)
+            total[2] += idle[gap][1] - idle[gap][0]
+    found = (Sync(name, *total) for name, total in totals.items())
+    return sorted(found, key=lambda sync: (-sync.waited_ns, sync.operator))
+
+
+def _idle_by_activity(idle: Intervals, calls: list[Call]) -> dict[str, int]:
+    if not calls:
+        return {}
+    found = {}
+    names = {call.name for call in calls}
+    for activity, pattern in _HOST_ACTIVITIES.items():
+        matching = set(filter(pattern.match, names))
+        doing = intervals.union((call.start, call.end) for call in calls if call.name in matching)
+        left = intervals.without(idle, doing)
+        found[activity], idle = intervals.length(idle) - intervals.length(left), left
+    found["Python between operators"] = intervals.length(idle)
+    return {name: ns for name, ns in sorted(found.items(), key=lambda pair: -pair[1]) if ns}

@@ -1,0 +1,94 @@
+"""Adds a trace up: by operator, by family, and for the GPU."""
+
+import gc
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from gpuwatch.records.profiles import FAMILIES, Family, Operator, TraceSummary
+from gpuwatch.traces import device, families, flops
+from gpuwatch.traces.calls import STEP, Call, nest
+from gpuwatch.traces.device import Work
+from gpuwatch.traces.reading import Device, Trace, TraceError, read
+
+
+def summarise_file(path: Path) -> TraceSummary:
+    """Raises TraceError."""
+    was_collecting = gc.isenabled()
+    gc.disable()  # it would walk a million live objects again and again, and find nothing
+    try:
+        return _summarise(read(path))
+    except (ArithmeticError, ValueError):
+        raise TraceError("it is damaged: a time in it is out of range") from None
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _summarise(trace: Trace) -> TraceSummary:
+    events = trace.trace_events or []
+    calls, has_allocations = nest(events)
+    work = device.attribute(events, calls)
+    if not calls and not work:
+        raise TraceError("it holds no operator and no kernel, so it is not from torch's profiler")
+    # A step's number is on several threads in some traces.
+    steps = {e.name for e in events if e.name.startswith(STEP[:-1] + "#") and e.ph == "X"}
+    card = _card(trace, work)
+    capability = None
+    if card.compute_major is not None and card.compute_minor is not None:
+        capability = card.compute_major, card.compute_minor
+    timed: list[Call | Work] = [*calls, *work]
+    return TraceSummary(
+        rank=trace.distributed_info.rank if trace.distributed_info else None,
+        steps=trace.gpuwatch_steps or len(steps) or None,
+        wall_ns=max(each.end for each in timed) - min(each.start for each in timed),
+        device=card.name,
+        compute_capability=capability,
+        flops=_flops(calls),
+        has_allocations=has_allocations,
+        operators=_operators(calls),
+        families=_families(calls, work),
+        gpu=device.summarise(work, calls) if work else None,
+    )
+
+
+def _card(trace: Trace, work: list[Work]) -> Device:
+    used = Counter(str(w.event.args.device if w.event.args else None) for w in work)
+    cards = sorted(trace.device_properties, key=lambda card: -used[str(card.id)])
+    return cards[0] if cards and work else Device()
+
+
+def _operators(calls: list[Call]) -> list[Operator]:
+    totals: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0, 0])
+    for call in calls:
+        total = totals[call.name]
+        total[0] += not call.is_repeat
+        total[1] += call.self_ns
+        total[2] += call.device_ns
+        total[3] += call.allocated_bytes
+    found = (Operator(name, families.of_operator(name), *total) for name, total in totals.items())
+    return sorted(found, key=lambda each: (-each.device_ns, -each.self_cpu_ns, each.name))
+
+
+def _families(calls: list[Call], work: list[Work]) -> list[Family]:
+    host_ns: Counter[str] = Counter()
+    device_ns: Counter[str] = Counter()
+    for call in calls:
+        host_ns[call.family] += call.self_ns
+    for each in work:
+        device_ns[each.family] += each.end - each.start
+    found = (Family(name, host_ns[name], device_ns[name]) for name in FAMILIES)
+    return sorted(found, key=lambda family: (-family.device_ns, -family.self_cpu_ns))
+
+
+def _flops(calls: list[Call]) -> int | None:
+    """Unknown unless all could be counted, since a part would pass for the whole."""
+    total = 0
+    for call in calls:
+        if call.name in flops.COUNTERS and not any(
+            outer.name in flops.COUNTERS for outer in call.ancestors()
+        ):
+            counted = flops.count(call.name, call.arguments)
+            if counted is None:
+                return None
+            total += counted
+    return min(total, (1 << 63) - 1) or None

@@ -1,0 +1,104 @@
+"""`gpuwatch profile [RUN]`: has a running job profile its next steps, and prints the summary."""
+
+import contextlib
+import sys
+import time
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+
+from gpuwatch.records.requests import DEFAULT_PROFILE_STEPS, MAX_PROFILE_STEPS, new_profile_request
+from gpuwatch_tui import units
+from gpuwatch_tui.commands import options
+from gpuwatch_tui.diagnosis.verdict import judge_now
+from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.model.process import Process
+from gpuwatch_tui.outputs import phrases, traces
+from gpuwatch_tui.outputs.printing import print_json, print_lines
+from gpuwatch_tui.sources.catalog import Catalog
+from gpuwatch_tui.sources.follower import Follower
+
+_LOOK_PERIOD_S = 0.1
+_QUIET_S = 3.0
+
+
+def _steps(text: str) -> int:
+    if text.isdecimal() and 1 <= int(text) <= MAX_PROFILE_STEPS:
+        return int(text)
+    raise ArgumentTypeError(f"{text!r} is not a number of steps from 1 to {MAX_PROFILE_STEPS}")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_run(parser)
+    parser.add_argument(
+        "--steps",
+        metavar="N",
+        type=_steps,
+        default=DEFAULT_PROFILE_STEPS,
+        help=f"how many steps to profile (default: {DEFAULT_PROFILE_STEPS})",
+    )
+    parser.add_argument(
+        "--rank",
+        metavar="R",
+        type=int,
+        action="append",
+        help="only this rank; can be repeated (default: each rank that can be reached)",
+    )
+    parser.add_argument("--memory", action="store_true", help="count allocations by operator too")
+    options.add_json(parser)
+
+
+def run(arguments: Namespace) -> int:
+    folder = Catalog().find_running(arguments.run)
+    request = new_profile_request(arguments.steps, arguments.memory)
+    with contextlib.closing(Follower(folder)) as follower:
+        follower.poll()
+        job = follower.run
+        if not job.ranks:
+            raise UsageError(f"{folder} holds no whole record: its journal is empty or damaged")
+        if refusal := phrases.cannot_profile(job, judge_now(job), follower.reachable):
+            if job.state != "running" or not follower.reachable:
+                raise UsageError(refusal)
+            _say(refusal)
+            return 1
+        ranks = sorted(set(arguments.rank or follower.reachable))
+        if absent := [rank for rank in ranks if rank not in follower.reachable]:
+            reachable = ", ".join(map(str, follower.reachable[:16]))
+            raise UsageError(f"rank {absent[0]} cannot be reached from here. Try: {reachable}")
+        follower.ask(request, ranks)
+        asked = [job.process(rank) for rank in ranks]
+        trouble = _wait(follower, asked, request.ticket)
+    for process in asked:
+        capture = process.captures.get(request.ticket)
+        if capture is None or capture.summary is None:
+            rank = f" of rank {process.rank}" if job.world_size > 1 else ""
+            _say(f"no profile{rank}: {(capture and capture.reason) or trouble}")
+    profiles = [found for process in asked for found in process.profiles(request.ticket)]
+    if arguments.json:
+        print_json({"traces": [traces.as_object(profile) for profile in profiles]})
+    elif profiles:
+        print_lines(traces.lines(profiles))
+        print_lines(["", f"For Perfetto, the trace is in {folder}"] * bool(profiles[0].file))
+    return int(len(profiles) < len(asked))
+
+
+def _wait(follower: Follower, asked: list[Process], ticket: int) -> str | None:
+    """Until each has answered in full. Returns why not, if the job got stuck or ended first."""
+    job, said, quiet_until = follower.run, None, time.monotonic() + _QUIET_S
+    while True:
+        follower.poll()
+        captures = [process.captures.get(ticket) for process in asked]
+        pending = [each for each in captures if not each or each.state not in ("done", "failed")]
+        if not pending:
+            return None
+        if any(each is None or each.state != "summarising" for each in pending):
+            if trouble := phrases.cannot_profile(job, judge_now(job), follower.reachable):
+                return trouble
+        elif job.state != "running" and time.monotonic() > quiet_until + 10 * _QUIET_S:
+            return "the job ended first. `gpuwatch trace` can read its trace, if that was saved."
+        news = phrases.capture_state(pending[0], asked[0])
+        if news != said and time.monotonic() > quiet_until:
+            _say(said := news)
+        time.sleep(_LOOK_PERIOD_S)
+
+
+def _say(message: str) -> None:
+    print(f"gpuwatch: {units.printable(message)}", file=sys.stderr)

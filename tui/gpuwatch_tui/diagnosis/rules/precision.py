@@ -1,0 +1,39 @@
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.finding import Case, Finding
+
+_FIRST_WITH_TENSOR_CORES = (7, 0)
+_FIRST_WITH_BFLOAT16 = (8, 0)
+# What 16 bits save, of arithmetic on plain cores and on tensor cores. Both are under what the
+# cards' peaks promise, since memory is often the limit by then.
+_SAVED_OF_FP32 = 2 / 3
+_SAVED_OF_TF32 = 1 / 3
+_LEAST_BUSY = 0.6  # of the time in the model and optimizer; below that the host sets the pace
+
+
+def check(case: Case) -> Finding | None:
+    profiled = case.profiled
+    capability = profiled and profiled.summary.compute_capability
+    if not profiled or not capability or capability < _FIRST_WITH_TENSOR_CORES:
+        return None
+    gpu = profiled.gpu
+    if "GTX" in (profiled.summary.device or ""):  # the 16 series is of that age, and has none
+        return None
+    saved_ns = (gpu.fp32_ns - gpu.tf32_ns) * _SAVED_OF_FP32 + gpu.tf32_ns * _SAVED_OF_TF32
+    lost_s = min(profiled.scaled_s(saved_ns), _SAVED_OF_FP32 * case.computing_s)
+    if profiled.scaled_s(gpu.busy_ns) < _LEAST_BUSY * case.computing_s or not case.matters(lost_s):
+        return None
+    share = units.percent(min(1.0, gpu.fp32_ns / gpu.busy_ns))
+    return case.finding(
+        "precision",
+        f"Convolutions and matrix multiplies in fp32 take {share} of the GPU's time",
+        'Run the model under torch.autocast("cuda", torch.bfloat16).'
+        if capability >= _FIRST_WITH_BFLOAT16
+        else 'Run the model under torch.autocast("cuda"), with a GradScaler.',
+        lost_s=lost_s,
+        evidence=[
+            f"{profiled.source}, {units.percent(gpu.tf32_ns / gpu.fp32_ns)} of that ran as TF32.",
+            f"{profiled.summary.device} has tensor cores, which are fastest on 16-bit numbers.",
+            "Fewer bits change the results slightly: compare the loss.",
+        ],
+        estimated=True,
+    )
