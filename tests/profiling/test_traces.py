@@ -143,6 +143,18 @@ def test_a_trace_is_read_however_it_was_saved(tmp_path, saved):
     assert summarise_file(tmp_path / "t.json").gpu.busy_ns == 10_000
 
 
+@pytest.mark.parametrize("chunk_bytes", [7, 64, 333])
+def test_where_a_file_is_cut_into_pieces_makes_no_difference(tmp_path, monkeypatch, chunk_bytes):
+    trace = TraceBuilder()
+    for at in range(0, 400, 20):
+        trace.launch("aten::mm", at, "gemm},{", at + 10, 5, nested=[{"a": 1}, {"b": 2}])
+    (tmp_path / "t.json").write_text(trace.text()[:-1] + ', "after": [{"a": 1}, {"b": 2}]}')
+    whole = summarise_file(tmp_path / "t.json")
+    monkeypatch.setattr(reading, "_CHUNK_BYTES", chunk_bytes)
+    assert summarise_file(tmp_path / "t.json") == whole
+    assert whole.gpu.events == 20
+
+
 def bomb():
     packer = zlib.compressobj(9, wbits=31)
     start = packer.compress(b'{"traceEvents": [') + packer.flush(zlib.Z_FULL_FLUSH)

@@ -1,30 +1,29 @@
-"""Nests the host's events into calls, as `key_averages()` does."""
+"""The host's events, nested into calls as `key_averages()` nests them."""
 
-import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from decimal import Decimal
 from typing import Final
 
-from gpuwatch.traces import families
-from gpuwatch.traces.reading import Arguments, Event
+from gpuwatch.traces import families, flops
+from gpuwatch.traces.reading import Event, decoded, span
 
 _OPERATORS: Final = frozenset({"cpu_op", "user_annotation", "Operator"})
 _RUNTIME: Final = frozenset({"cuda_runtime", "cuda_driver", "Runtime"})
-_STEP: Final = re.compile(r"ProfilerStep#\d+")
-_LATEST_US: Final = Decimal(10**16)
-_LONGEST_US: Final = 1e13
+_FLOATS: Final = ("float", "double", "c10::Half", "c10::BFloat16")
 STEP: Final = "ProfilerStep*"
 
 
 class Call:
     __slots__ = (
         "allocated_bytes",
-        "arguments",
         "children",
+        "correlation",
         "device_ns",
         "end",
         "family",
+        "flops",
+        "is_fp32",
         "is_runtime",
         "name",
         "parent",
@@ -32,15 +31,21 @@ class Call:
         "start",
     )
 
-    def __init__(self, event: Event) -> None:
+    def __init__(self, event: Event, name: str) -> None:
         self.start, self.end = span(event)
-        self.name = STEP if _STEP.fullmatch(event.name) else event.name
-        self.arguments: Arguments | None = event.args
+        self.name = name
+        self.family = families.of_operator(name)
         self.is_runtime = event.cat in _RUNTIME
         self.parent: Call | None = None
-        self.family = "other"
         self.self_ns = self.end - self.start
         self.children = self.device_ns = self.allocated_bytes = 0
+        arguments = event.args
+        self.correlation = arguments.correlation if arguments and self.is_runtime else None
+        self.flops = flops.count(name, arguments) if name in flops.COUNTERS else 0
+        self.is_fp32: bool | None = None
+        if arguments and self.family in families.ARITHMETIC:
+            kinds = (kind == "float" for kind in decoded(arguments.types) if kind in _FLOATS)
+            self.is_fp32 = next(kinds, None)
 
     @property
     def is_repeat(self) -> bool:
@@ -55,34 +60,37 @@ class Call:
             call = call.parent
 
 
-def span(event: Event) -> tuple[int, int]:
-    if not (-_LATEST_US < event.ts < _LATEST_US and event.dur < _LONGEST_US):
-        raise ValueError("no such time")
-    start = int(event.ts * 1000)
-    return start, start + max(0, round(event.dur * 1000))
+class HostEvents:
+    def __init__(self) -> None:
+        self.steps: set[str] = set()  # by name, since one can be on several threads
+        # By process and thread, as text: one id is a number in some events and text in others.
+        self._calls: defaultdict[str, list[Call]] = defaultdict(list)
+        self._allocations: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
 
+    @property
+    def has_allocations(self) -> bool:
+        return bool(self._allocations)
 
-def nest(events: list[Event]) -> tuple[list[Call], bool]:
-    """Every call, with its parent, self time and allocations; and whether any were recorded."""
-    threads: defaultdict[tuple[object, object], list[Call]] = defaultdict(list)
-    allocations: defaultdict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
-    for event in events:
-        if event.ph == "X" and (event.cat in _OPERATORS or event.cat in _RUNTIME):
-            threads[event.pid, event.tid].append(Call(event))
-        elif event.name == "[memory]" and event.args is not None:
-            size = event.args.allocated_bytes
-            if isinstance(size, int) and 0 < size < 1 << 50:
-                allocations[str(event.pid), str(event.tid)].append((span(event)[0], size))
-    has_allocations = bool(allocations)
-    # One thread's id is a number in some events, and text in others.
-    by_thread: defaultdict[tuple[str, str], list[Call]] = defaultdict(list)
-    for (pid, tid), calls in threads.items():
-        by_thread[str(pid), str(tid)] += calls
-    for thread, calls in by_thread.items():
-        calls.sort(key=_nesting_order)
-        _link(calls)
-        _add_allocations(calls, sorted(allocations.get(thread, ())))
-    return [call for _, calls in sorted(by_thread.items()) for call in calls], has_allocations
+    def add(self, events: list[Event]) -> None:
+        for event in events:
+            if event.ph == "X" and (event.cat in _OPERATORS or event.cat in _RUNTIME):
+                name = sys.intern(event.name)
+                if name.startswith("ProfilerStep#"):
+                    self.steps.add(name)
+                    name = STEP
+                self._calls[f"{event.pid} {event.tid}"].append(Call(event, name))
+            elif event.name == "[memory]" and event.args is not None:
+                size = event.args.allocated_bytes
+                if isinstance(size, int) and 0 < size < 1 << 50:
+                    self._allocations[f"{event.pid} {event.tid}"].append((span(event)[0], size))
+
+    def nested(self) -> list[Call]:
+        """Every call, with its parent, self time and allocations."""
+        for thread, calls in self._calls.items():
+            calls.sort(key=_nesting_order)
+            _link(calls)
+            _add_allocations(calls, sorted(self._allocations.get(thread, ())))
+        return [call for _, calls in sorted(self._calls.items()) for call in calls]
 
 
 def _nesting_order(call: Call) -> tuple[int, int, bool, str]:
@@ -94,7 +102,6 @@ def _link(calls: list[Call]) -> None:
     for call in calls:
         while parent is not None and (call.start >= parent.end or call.end > parent.end):
             parent = parent.parent
-        call.family = families.of_operator(call.name)
         if parent is not None:
             call.parent = parent
             call.family = families.within(parent.family, call.family)

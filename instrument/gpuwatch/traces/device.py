@@ -1,20 +1,22 @@
 """What the GPU did in a trace, and what the host was doing while it did nothing."""
 
+import functools
 import re
+import sys
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from typing import Final, NamedTuple
+from typing import Final
 
 from gpuwatch.records.profiles import SHORT_KERNEL_NS, GpuWork, Kernel, Sync, Transfer
 from gpuwatch.traces import families, intervals
-from gpuwatch.traces.calls import STEP, Call, span
+from gpuwatch.traces.calls import STEP, Call
 from gpuwatch.traces.intervals import Intervals
-from gpuwatch.traces.reading import Event, decoded
+from gpuwatch.traces.reading import Arguments, Event, span
 
 _KERNELS: Final = frozenset({"kernel", "Kernel"})
 _COPIES: Final = frozenset({"gpu_memcpy", "Memcpy"})
 # Not `gpu_user_annotation` or `cuda_sync`, which lie on the GPU's rows and are no work.
-WORK: Final = _KERNELS | _COPIES | {"gpu_memset", "Memset"}
+_WORK: Final = _KERNELS | _COPIES | {"gpu_memset", "Memset"}
 _DIRECTIONS: Final = {
     "HtoD": "host to device",
     "DtoH": "device to host",
@@ -24,7 +26,6 @@ _DIRECTIONS: Final = {
 _WAITS: Final = re.compile(r"(cuda|cu|hip)(Stream|Device|Event|Ctx)Synchronize|cudaMemcpy$")
 _FP32_KERNEL: Final = re.compile(r"sgemm|scudnn|f32f32_|tf32|<float\b|_s\d{3,}gemm|tensorop_s\d")
 _TENSOR_CORE_KERNEL: Final = re.compile(r"tf32|tensorop|_s(1688|16816|884)")
-_ARITHMETIC: Final = ("convolution", "matrix multiply")
 # An idle moment goes to the first of these that any host thread is in.
 _HOST_ACTIVITIES: Final = {
     "loading data": re.compile(r"enumerate\(DataLoader\)"),
@@ -35,45 +36,57 @@ _HOST_ACTIVITIES: Final = {
 }
 
 
-class Work(NamedTuple):
-    start: int
-    end: int
-    event: Event
-    family: str
-    launcher: Call | None
+class Work:
+    """A kernel, a copy or a fill."""
+
+    __slots__ = (
+        "correlation",
+        "device",
+        "end",
+        "family",
+        "is_fp32",
+        "kind",
+        "name",
+        "size",
+        "start",
+    )
+
+    def __init__(self, event: Event) -> None:
+        self.start, self.end = span(event)
+        self.name, self.kind = sys.intern(event.name), sys.intern(event.cat)
+        self.family = families.of_kernel(self.name)
+        arguments = event.args or Arguments()
+        self.correlation, self.device = arguments.correlation, arguments.device
+        self.size = arguments.copied_bytes
+        self.is_fp32: bool | None = None  # by its operator's inputs, where those were recorded
 
 
-def attribute(events: list[Event], calls: list[Call]) -> list[Work]:
+def work_in(events: list[Event]) -> list[Work]:
+    return [Work(event) for event in events if event.cat in _WORK and event.ph == "X"]
+
+
+def attribute(work: list[Work], calls: list[Call]) -> None:
     """Gives each kernel and copy to the operator that launched it."""
-    launches = {
-        call.arguments.correlation: call.parent or call
-        for call in calls
-        if call.is_runtime and call.arguments and isinstance(call.arguments.correlation, int)
-    }
-    work = []
-    for event in events:
-        if event.cat in WORK and event.ph == "X":
-            correlation = event.args.correlation if event.args else None
-            launcher = launches.get(correlation) if isinstance(correlation, int) else None
-            start, end = span(event)
-            family = families.of_kernel(event.name)
-            if launcher is not None:
-                launcher.device_ns += end - start
-                if launcher.family != "other" and family != "communication":
-                    family = launcher.family
-            work.append(Work(start, end, event, family, launcher))
-    return work
+    launchers = {c.correlation: c.parent or c for c in calls if c.correlation is not None}
+    for each in work:
+        if each.correlation is not None and (launcher := launchers.get(each.correlation)):
+            launcher.device_ns += each.end - each.start
+            each.is_fp32 = launcher.is_fp32
+            if launcher.family != "other" and each.family != "communication":
+                each.family = launcher.family
 
 
 def summarise(work: list[Work], calls: list[Call]) -> GpuWork:
     busy = intervals.union((each.start, each.end) for each in work)
-    kernels = [each for each in work if each.event.cat in _KERNELS]
+    kernels = [each for each in work if each.kind in _KERNELS]
     collectives, others = (
         intervals.union((k.start, k.end) for k in kernels if _is_collective(k) == wanted)
         for wanted in (True, False)
     )
     communication_ns = intervals.length(collectives)
-    fp32 = [kernel for kernel in kernels if kernel.family in _ARITHMETIC and _is_fp32(kernel)]
+    fp32 = [
+        kernel for kernel in kernels if kernel.family in families.ARITHMETIC and _is_fp32(kernel)
+    ]
     return GpuWork(
         events=len(work),
         span_ns=busy[-1][1] - busy[0][0],
@@ -83,7 +96,7 @@ def summarise(work: list[Work], calls: list[Call]) -> GpuWork:
         short_kernels=sum(kernel.end - kernel.start < SHORT_KERNEL_NS for kernel in kernels),
         launched_kernels=len(kernels),
         fp32_ns=_total_ns(fp32),
-        tf32_ns=_total_ns([k for k in fp32 if _TENSOR_CORE_KERNEL.search(k.event.name)]),
+        tf32_ns=_total_ns([k for k in fp32 if _TENSOR_CORE_KERNEL.search(k.name)]),
         idle_ns=_idle_by_activity(intervals.gaps(busy), calls),
         kernels=_kernels(kernels),
         transfers=_transfers(work),
@@ -96,23 +109,22 @@ def _total_ns(work: list[Work]) -> int:
 
 
 def _is_collective(kernel: Work) -> bool:
-    return families.of_kernel(kernel.event.name) == "communication"
+    return families.of_kernel(kernel.name) == "communication"
 
 
 def _is_fp32(kernel: Work) -> bool:
-    """By the launching operator's inputs where those were recorded, or else by name."""
-    arguments = kernel.launcher.arguments if kernel.launcher else None
-    for kind in decoded(arguments.types) if arguments else ():
-        if kind in ("float", "double", "c10::Half", "c10::BFloat16"):
-            return bool(kind == "float")
-    name = kernel.event.name
+    return _is_named_fp32(kernel.name) if kernel.is_fp32 is None else kernel.is_fp32
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_named_fp32(name: str) -> bool:
     return bool(_FP32_KERNEL.search(name)) and not re.search(r"f16|fp16|half|Half", name)
 
 
 def _kernels(kernels: list[Work]) -> list[Kernel]:
     by_name: defaultdict[str, list[Work]] = defaultdict(list)
     for kernel in kernels:
-        by_name[kernel.event.name].append(kernel)
+        by_name[kernel.name].append(kernel)
     found = []
     for name, launched in by_name.items():
         family = max(sorted(Counter(k.family for k in launched).items()), key=lambda p: p[1])[0]
@@ -122,12 +134,12 @@ def _kernels(kernels: list[Work]) -> list[Kernel]:
 
 def _transfers(work: list[Work]) -> list[Transfer]:
     found = []
-    copies = [each for each in work if each.event.cat in _COPIES]
+    copies = [each for each in work if each.kind in _COPIES]
     for mark, direction in _DIRECTIONS.items():
-        if made := [copy for copy in copies if mark in copy.event.name]:
-            sizes = [copy.event.args.copied_bytes if copy.event.args else None for copy in made]
+        if made := [copy for copy in copies if mark in copy.name]:
+            sizes = [copy.size for copy in made]
             known = [size for size in sizes if isinstance(size, int) and 0 <= size < 1 << 50]
-            pageable = sum("Pageable" in copy.event.name for copy in made)
+            pageable = sum("Pageable" in copy.name for copy in made)
             total_bytes = sum(known) if len(known) == len(sizes) else None
             found.append(Transfer(direction, len(made), _total_ns(made), total_bytes, pageable))
     return sorted(found, key=lambda transfer: -transfer.total_ns)

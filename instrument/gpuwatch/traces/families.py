@@ -29,6 +29,7 @@ _KERNELS: Final = {
     "copies": r"memcpy|memset|copy",
     "elementwise": r"elementwise|^triton_poi",
 }
+ARITHMETIC: Final = ("convolution", "matrix multiply")
 # The first keep all that runs inside them, and the second all but casts and copies.
 _KEEP_EVERYTHING: Final = ("communication", "optimizer")
 _KEEP_THEIR_PARTS: Final = ("attention", "convolution", "normalisation", "matrix multiply")

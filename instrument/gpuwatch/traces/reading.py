@@ -5,17 +5,21 @@ import gzip
 import json
 import re
 import zlib
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from pathlib import Path
-from typing import IO, Any, Final
+from typing import Any, Final, TypeVar
 
 import msgspec
+
+T = TypeVar("T")
 
 MAX_BYTES: Final = 2 << 30
 # Real traces shrink 10 to 30 times. This stops a bomb long before it reaches the limit.
 MAX_EXPANSION: Final = 200
 _ALWAYS_ALLOWED_BYTES: Final = 32 << 20
-_CHUNK_BYTES: Final = 4 << 20
+_CHUNK_BYTES: Final = 2 << 20
+_LATEST_US: Final = Decimal(10**16)
 _ABSENT: Final = msgspec.Raw(b"null")
 
 
@@ -24,10 +28,10 @@ class TraceError(Exception):
 
 
 class Arguments(msgspec.Struct, gc=False):
-    correlation: Any = None
+    correlation: int | str | None = None
     copied_bytes: Any = msgspec.field(default=None, name="bytes")
     allocated_bytes: Any = msgspec.field(default=None, name="Bytes")
-    device: Any = None
+    device: int | str | None = None
     # Left encoded, since few operators' are needed.
     shapes: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input Dims")
     types: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input type")
@@ -63,12 +67,16 @@ class Trace(msgspec.Struct, rename="camel"):
     gpuwatch_steps: int | None = None
 
 
-_decoder: Final = msgspec.json.Decoder(Trace | list[Event], strict=False)
+_trace_decoder: Final = msgspec.json.Decoder(Trace | list[Event], strict=False)
+_events_decoder: Final = msgspec.json.Decoder(list[Event], strict=False)
+_EVENTS_BEGIN: Final = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
+_BETWEEN_EVENTS: Final = re.compile(rb"\}\s*(,)\s*\{")
 
 
-def read(path: Path) -> Trace:
+def read(path: Path, take: Callable[[list[Event]], None]) -> Trace:
+    """Hands over the events a few thousand at a time, so that the file is never in memory whole."""
     try:
-        text = _contents(path)
+        rest = _take_all_but_the_last(_chunks(path), take)
     except EOFError:
         raise TraceError("it is cut short: the gzip stream ends early") from None
     except (gzip.BadGzipFile, zlib.error) as error:
@@ -76,18 +84,42 @@ def read(path: Path) -> Trace:
     except OSError as error:
         raise TraceError(f"it cannot be read: {error.strerror}") from None
     try:
-        trace = _decode(text)
+        trace = _decode(_trace_decoder, rest)
     except (msgspec.ValidationError, RecursionError) as error:
-        raise TraceError(f"it is JSON, but not a profiler trace ({error})") from None
+        cause = str(error).partition(" - at ")[0]
+        raise TraceError(f"it is JSON, but not a profiler trace ({cause})") from None
     except msgspec.DecodeError as error:
-        if "truncated" in str(error) or not re.search(rb"[\]}]\s*$", text[-256:]):
+        if "truncated" in str(error) or not re.search(rb"[\]}]\s*$", rest[-256:]):
             raise TraceError("it is cut short: the JSON ends early") from None
-        raise TraceError(f"it is damaged: {error}") from None
+        raise TraceError(f"it is damaged: {str(error).partition(' (byte')[0]}") from None
     if isinstance(trace, list):
         trace = Trace(trace)
     if trace.trace_events is None:
         raise TraceError("it is JSON, but not a profiler trace: it has no traceEvents")
+    take(trace.trace_events)
     return trace
+
+
+def _take_all_but_the_last(chunks: Iterator[bytes], take: Callable[[list[Event]], None]) -> bytes:
+    """Returns the file's text, less the events that were taken."""
+    head, text, wanted_bytes = b"", bytearray(), 0
+    for chunk in chunks:
+        text += chunk
+        if len(text) < wanted_bytes:
+            continue
+        wanted_bytes = 2 * len(text)  # unless this try succeeds
+        if not head and (found := _EVENTS_BEGIN.search(text)):
+            head, text = bytes(text[: found.end()]), text[found.end() :]
+        commas = [f.start(1) for f in _BETWEEN_EVENTS.finditer(text, max(0, len(text) - (1 << 16)))]
+        if not head or not commas:
+            continue
+        try:
+            events = _decode(_events_decoder, b"[" + text[: commas[-1]] + b"]")
+        except (msgspec.DecodeError, RecursionError):
+            continue  # that comma was inside a value or past the events, or else this is damage
+        take(events)
+        text, wanted_bytes = text[commas[-1] + 1 :], 0
+    return head + text
 
 
 def is_other_json(path: Path) -> bool:
@@ -103,45 +135,44 @@ def is_other_json(path: Path) -> bool:
     return not isinstance(found, dict) or "traceEvents" not in found
 
 
-def _contents(path: Path) -> bytearray:
+def _chunks(path: Path) -> Iterator[bytes]:
+    """The text, as UTF-8."""
     with path.open("rb") as file:
         if path.stat().st_size > MAX_BYTES:
             raise _too_large()
-        if file.peek(2)[:2] != b"\x1f\x8b":
-            return _read_text(file)
-        with gzip.GzipFile(fileobj=file) as unpacked:
-            return _read_text(unpacked, file if file.seekable() else None)
-
-
-def _read_text(stream: IO[bytes] | gzip.GzipFile, packed: IO[bytes] | None = None) -> bytearray:
-    text = bytearray(stream.read(_CHUNK_BYTES))
-    is_wide = text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if text.startswith(codecs.BOM_UTF8):
-        del text[: len(codecs.BOM_UTF8)]
-    if not text.strip() and len(text) < _CHUNK_BYTES:
-        raise TraceError("it is empty")
-    if not is_wide and not re.match(rb"\s*([\[{]|$)", text):
-        raise TraceError("it is not a profiler trace: those are JSON, plain or gzipped")
-    while chunk := stream.read(_CHUNK_BYTES):
-        text += chunk
-        if len(text) > MAX_BYTES:
-            raise _too_large()
-        if packed and len(text) > max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * packed.tell()):
-            raise TraceError(f"it unpacks to over {MAX_EXPANSION} times its size, as no trace does")
-    return bytearray(text.decode("utf-16", "replace").encode()) if is_wide else text
+        is_packed = file.peek(2)[:2] == b"\x1f\x8b"
+        stream = gzip.GzipFile(fileobj=file) if is_packed else file
+        chunk = stream.read(_CHUNK_BYTES).removeprefix(codecs.BOM_UTF8)
+        wide = None
+        if chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            wide = codecs.getincrementaldecoder("utf-16")("replace")
+        elif not chunk.strip():
+            raise TraceError("it is empty")
+        elif not chunk.lstrip().startswith((b"[", b"{")):
+            raise TraceError("it is not a profiler trace: those are JSON, plain or gzipped")
+        read_bytes = 0
+        while chunk:
+            read_bytes += len(chunk)
+            if read_bytes > MAX_BYTES:
+                raise _too_large()
+            stored_bytes = file.tell() if file.seekable() else MAX_BYTES
+            if read_bytes > max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * stored_bytes):
+                raise TraceError(
+                    f"it unpacks to over {MAX_EXPANSION} times its size, as no trace does"
+                )
+            yield wide.decode(chunk).encode() if wide else chunk
+            chunk = stream.read(_CHUNK_BYTES)
 
 
 def _too_large() -> TraceError:
     return TraceError(f"it holds over {MAX_BYTES >> 30} GiB of JSON: profile fewer steps")
 
 
-def _decode(text: bytearray) -> Trace | list[Event]:
-    trace: Trace | list[Event]
+def _decode(decoder: msgspec.json.Decoder[T], text: bytes) -> T:
     try:
-        trace = _decoder.decode(text)
+        return decoder.decode(text)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        trace = _decoder.decode(_mended(text))
-    return trace
+        return decoder.decode(_mended(text))
 
 
 # torch writes a name as it is, with its quotes, backslashes and line breaks.
@@ -153,7 +184,7 @@ _TEXT_ARGUMENT: Final = re.compile(rb'("(?:Call stack|traceName|Trace name)": )"
 _BARE_VALUE: Final = re.compile(rb'(": )(?:N/A|-?inf|-?nan|NaN|-?Infinity|)(?=\s*[,}])')
 
 
-def _mended(text: bytearray) -> bytes:
+def _mended(text: bytes) -> bytes:
     def quoted(found: re.Match[bytes]) -> bytes:
         if _PLAIN_TEXT.fullmatch(found[2]):
             return found[0]
@@ -163,6 +194,14 @@ def _mended(text: bytearray) -> bytes:
     mended = text.decode(errors="replace").encode()
     mended = _TEXT_ARGUMENT.sub(quoted, _NAME.sub(quoted, mended))
     return _BARE_VALUE.sub(rb"\1null", mended)
+
+
+def span(event: Event) -> tuple[int, int]:
+    """Its start and end, in nanoseconds."""
+    if not (event.ts.is_finite() and -_LATEST_US < event.ts < _LATEST_US and abs(event.dur) < 1e13):
+        raise TraceError("it is damaged: a time in it is out of range")
+    start = int(event.ts * 1000)
+    return start, start + max(0, round(event.dur * 1000))
 
 
 def decoded(argument: msgspec.Raw) -> list[Any]:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from gpuwatch.records.profiles import FAMILIES, Family, Operator, TraceSummary
 from gpuwatch.traces import device, families, flops
-from gpuwatch.traces.calls import STEP, Call, nest
+from gpuwatch.traces.calls import Call, HostEvents
 from gpuwatch.traces.device import Work
-from gpuwatch.traces.reading import Device, Trace, TraceError, read
+from gpuwatch.traces.reading import Device, Event, Trace, TraceError, read
 
 
 def summarise_file(path: Path) -> TraceSummary:
@@ -16,22 +16,24 @@ def summarise_file(path: Path) -> TraceSummary:
     was_collecting = gc.isenabled()
     gc.disable()  # it would walk a million live objects again and again, and find nothing
     try:
-        return _summarise(read(path))
-    except (ArithmeticError, ValueError):
-        raise TraceError("it is damaged: a time in it is out of range") from None
+        return _summarise(path)
     finally:
         if was_collecting:
             gc.enable()
 
 
-def _summarise(trace: Trace) -> TraceSummary:
-    events = trace.trace_events or []
-    calls, has_allocations = nest(events)
-    work = device.attribute(events, calls)
+def _summarise(path: Path) -> TraceSummary:
+    host, work = HostEvents(), list[Work]()
+
+    def take(events: list[Event]) -> None:
+        host.add(events)
+        work.extend(device.work_in(events))
+
+    trace = read(path, take)
+    calls = host.nested()
+    device.attribute(work, calls)
     if not calls and not work:
         raise TraceError("it holds no operator and no kernel, so it is not from torch's profiler")
-    # A step's number is on several threads in some traces.
-    steps = {e.name for e in events if e.name.startswith(STEP[:-1] + "#") and e.ph == "X"}
     card = _card(trace, work)
     capability = None
     if card.compute_major is not None and card.compute_minor is not None:
@@ -39,12 +41,12 @@ def _summarise(trace: Trace) -> TraceSummary:
     timed: list[Call | Work] = [*calls, *work]
     return TraceSummary(
         rank=trace.distributed_info.rank if trace.distributed_info else None,
-        steps=trace.gpuwatch_steps or len(steps) or None,
+        steps=trace.gpuwatch_steps or len(host.steps) or None,
         wall_ns=max(each.end for each in timed) - min(each.start for each in timed),
         device=card.name,
         compute_capability=capability,
         flops=_flops(calls),
-        has_allocations=has_allocations,
+        has_allocations=host.has_allocations,
         operators=_operators(calls),
         families=_families(calls, work),
         gpu=device.summarise(work, calls) if work else None,
@@ -52,7 +54,7 @@ def _summarise(trace: Trace) -> TraceSummary:
 
 
 def _card(trace: Trace, work: list[Work]) -> Device:
-    used = Counter(str(w.event.args.device if w.event.args else None) for w in work)
+    used = Counter(str(each.device) for each in work)
     cards = sorted(trace.device_properties, key=lambda card: -used[str(card.id)])
     return cards[0] if cards and work else Device()
 
@@ -87,8 +89,7 @@ def _flops(calls: list[Call]) -> int | None:
         if call.name in flops.COUNTERS and not any(
             outer.name in flops.COUNTERS for outer in call.ancestors()
         ):
-            counted = flops.count(call.name, call.arguments)
-            if counted is None:
+            if call.flops is None:
                 return None
-            total += counted
+            total += call.flops
     return min(total, (1 << 63) - 1) or None

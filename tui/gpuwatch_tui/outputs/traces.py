@@ -188,7 +188,8 @@ def _file(profile: Profile) -> str:
 
 def _alone(profile: Profile) -> Iterator[str]:
     summary, gpu = profile.summary, profile.summary.gpu
-    yield from wrapped("   ".join([_file(profile), *title(profile)]))
+    yield from wrapped(_file(profile))
+    yield from wrapped("   ".join(title(profile)))
     for label, text in facts(profile):
         yield from wrapped(text, f"{label:8}")
     yield ""
