@@ -19,9 +19,15 @@ _OWNER_PERIOD_S = 10.0
 _MOST_ARGUMENTS = 64
 
 
+def this_machine() -> Machine:
+    return Machine(socket.gethostname(), processes.boot_id())
+
+
 class LocalSampler:
-    def __init__(self, lock: "threading.Lock | None" = None) -> None:
-        self.machine = Machine(socket.gethostname(), processes.boot_id())
+    def __init__(
+        self, lock: "threading.Lock | None" = None, machine: Machine | None = None
+    ) -> None:
+        self.machine = machine or this_machine()
         self._lock = lock or threading.Lock()
         self._gpus = GpuMonitor(time.monotonic_ns, counters=settings.is_on("GPUWATCH_GPM"))
         self._host = HostReader()

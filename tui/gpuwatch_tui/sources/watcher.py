@@ -1,27 +1,47 @@
 """Follows the machine and the chosen run on background threads, whatever the screen is doing."""
 
+import contextlib
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol
 
 from gpuwatch.records.requests import Request
 from gpuwatch_tui.diagnosis.verdict import Verdict, judge_now
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.sources.catalog import Catalog, Entry
+from gpuwatch_tui.sources.catalog import Entry
 from gpuwatch_tui.sources.follower import Follower
-from gpuwatch_tui.sources.local import LocalSampler
+from gpuwatch_tui.sources.local import LocalSampler, this_machine
 
 PERIOD_S = 1.0
 _MOST_ENDED_RUNS = 5
+
+
+class Listing(Protocol):
+    def entries(self) -> list[Entry]:
+        """Newest first."""
+
+
+class Following(Protocol):
+    """Keeps one run up to date, whether it is on this machine or another."""
+
+    folder: Path
+    run: Run
+
+    @property
+    def reachable(self) -> list[int]: ...
+    def ask(self, request: Request) -> None: ...
+    def poll(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class Watcher:
     """Read its state with `lock` held. `on_change` is called on a background thread."""
 
     def __init__(
-        self, catalog: Catalog, folder: Path | None = None, only_pid: int | None = None
+        self, catalog: Listing, folder: Path | None = None, only_pid: int | None = None
     ) -> None:
         self.lock = threading.Lock()
         self.on_change: Callable[[], object] = lambda: None
@@ -39,10 +59,10 @@ class Watcher:
         ] = {}  # for the header: a text, and if it is trouble
         self._requests: deque[tuple[Path | None, Request]] = deque()
         self._reported = 0.0
+        self._had_ended = False  # when the verdict was made
         self._catalog = catalog
-        self._local = LocalSampler(self.lock)
-        self.machine = self._local.machine
-        self._follower: Follower | None = None
+        self.machine = this_machine()
+        self._follower: Following | None = None
         self._wake = threading.Event()
         self._stopped = threading.Event()
 
@@ -54,7 +74,6 @@ class Watcher:
     def stop(self) -> None:
         self._stopped.set()
         self._wake.set()
-        self._local.close()
 
     def choices(self) -> list[Path | None]:
         """The running jobs, the latest that have ended, and None for the machine alone."""
@@ -88,19 +107,20 @@ class Watcher:
             self.on_change()
 
     def _follow_machine(self) -> None:
-        self._local.sample_host()
-        while not self._local.settled and not self._stopped.wait(0.05):
-            self._local.sample_gpus()
-        self._local.sample_gpus()
-        self.on_change()
-        period_s = 0.3
-        while not self._stopped.wait(period_s):
-            self._local.sample_host()
-            self._local.sample_gpus()
-            period_s = PERIOD_S
-            # The other thread's report redraws the screen, unless it is loading or blocked.
-            if time.monotonic() - self._reported > 1.2 * PERIOD_S:
-                self.on_change()
+        with contextlib.closing(LocalSampler(self.lock, self.machine)) as local:
+            local.sample_host()
+            while not local.settled and not self._stopped.wait(0.05):
+                local.sample_gpus()
+            local.sample_gpus()
+            self.on_change()
+            period_s = 0.3
+            while not self._stopped.wait(period_s):
+                local.sample_host()
+                local.sample_gpus()
+                period_s = PERIOD_S
+                # The other thread's report redraws the screen, unless it is loading or blocked.
+                if time.monotonic() - self._reported > 1.2 * PERIOD_S:
+                    self.on_change()
 
     def _follow_runs(self) -> None:
         while not self._stopped.is_set():
@@ -110,7 +130,7 @@ class Watcher:
             if not self.is_pinned:
                 self.folder = self._most_relevant()
             self._poll()
-            self.has_looked, self._reported = True, time.monotonic()
+            self._reported = time.monotonic()
             self.on_change()
             self._wake.wait(max(0.1, PERIOD_S - (time.monotonic() - began)))
         if self._follower is not None:
@@ -129,6 +149,9 @@ class Watcher:
             return running[0] if newest.started_unix_s >= ended_unix_s else self.folder
         return entries[0].folder if entries else None
 
+    def _follow(self, folder: Path) -> Following | None:
+        return Follower(folder, self.lock)
+
     def _poll(self) -> None:
         folder, follower = self.folder, self._follower
         if follower is not None and follower.folder != folder:
@@ -136,9 +159,8 @@ class Watcher:
             follower = None
         earlier = self.verdict if follower is not None else None
         if follower is None and folder is not None:
-            follower = Follower(folder, self.lock)
+            follower = self._follow(folder)
         self._follower = follower
-        had_ended = earlier is not None and self.run is not None and self.run.state != "running"
         if follower is not None:
             while self._requests:
                 meant_for, request = self._requests.popleft()
@@ -147,8 +169,12 @@ class Watcher:
             follower.poll()
         self.reachable = follower.reachable if follower is not None else []
         with self.lock:
-            run = self.run = follower.run if follower is not None and follower.run.ranks else None
-            if run is None:
-                self.verdict = None
-            elif run.state == "running" or not had_ended:
-                self.verdict = judge_now(run, earlier)
+            self._show(follower, earlier)
+
+    def _show(self, follower: Following | None, earlier: Verdict | None) -> None:
+        run = self.run = follower.run if follower is not None and follower.run.ranks else None
+        if run is None:
+            self.verdict = None
+        elif run.state == "running" or earlier is None or not self._had_ended:
+            self.verdict, self._had_ended = judge_now(run, earlier), run.state != "running"
+        self.has_looked = True

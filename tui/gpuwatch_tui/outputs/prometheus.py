@@ -1,0 +1,181 @@
+"""The Prometheus metrics. Their names and labels are a public contract, as the JSON keys are.
+
+A reading that is unknown has no sample. Every label takes its values from a bounded set: there is
+none for a rank, a pid, a line or a message.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Final, NamedTuple, get_args
+
+from prometheus_client import Metric
+
+import gpuwatch
+from gpuwatch.records.structs import GpuSample, GpuState, HostSample, RunState, clean_text
+from gpuwatch_tui.diagnosis.verdict import Verdict
+from gpuwatch_tui.model.machine import Machine, throttle_reasons
+from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.model.window import RECENT_NS, mean_time_s
+
+# A counter's name ends in _total.
+HELP: Final = {
+    "build_info": "The version of gpuwatch.",
+    "gpu_info": "The GPU's product name.",
+    "gpu_state": "1 for the state that the GPU is in.",
+    "gpu_utilization_ratio": "Share of the time in which a kernel ran.",
+    "gpu_sm_active_ratio": "Share of the time in which the multiprocessors were active.",
+    "gpu_tensor_active_ratio": "Share of the time in which the tensor cores were active.",
+    "gpu_dram_active_ratio": "Share of the memory bandwidth in use.",
+    "gpu_memory_used_bytes": "GPU memory in use.",
+    "gpu_memory_total_bytes": "GPU memory in all.",
+    "gpu_power_watts": "Power drawn.",
+    "gpu_power_limit_watts": "The power limit.",
+    "gpu_temperature_celsius": "The GPU's temperature.",
+    "gpu_sm_clock_hertz": "The multiprocessors' clock.",
+    "gpu_throttled": "1 while power or heat holds the clock down.",
+    "gpu_ecc_errors_total": "Uncorrected memory errors.",
+    "host_cpu_cores": "Cores of the machine, or of the cgroup if that is the tighter limit.",
+    "host_cpu_busy_cores": "Cores in use.",
+    "host_memory_used_bytes": "Memory in use.",
+    "host_memory_total_bytes": "Memory of the machine, or of the cgroup.",
+    "host_disk_bytes_per_second": "Disk traffic.",
+    "host_network_bytes_per_second": "Network traffic.",
+    "runs_age_seconds": "Time since the runs were last read. Past 30 s, they have no metrics.",
+    "runs_left_out": "Runs with no metrics, because they are unreadable or past the limit.",
+    "run_state": "1 for the state that the run is in.",
+    "run_start_time_seconds": "When the run began, in Unix time.",
+    "run_ranks": "Ranks of the job.",
+    "run_ranks_seen": "Ranks whose records reach this exporter.",
+    "run_steps_total": "Updates of the weights.",
+    "run_samples_total": "Training samples, over all ranks.",
+    "run_tokens_total": "Training tokens, over all ranks.",
+    "run_heartbeat_age_seconds": "Time since the quietest running rank was heard.",
+    "run_samples_per_second": "Recent throughput.",
+    "run_tokens_per_second": "Recent throughput.",
+    "run_step_median_seconds": "The median step of the last minute.",
+    "run_step_p99_seconds": "The 99th percentile of the last minute's steps.",
+    "run_phase_ratio": "Share of the recent time spent in the phase, as the mean over ranks.",
+    "run_finding": "1 while the finding stands.",
+    "run_finding_speedup_ratio": "How much faster training would be without the finding's cause.",
+    "run_gpu_info": "1 for each GPU of this machine that the run trains on.",
+}
+_MOST_PHASES: Final = 44  # the built-in ones, and the 32 spans that one rank may name
+_LONGEST_LABEL: Final = 128
+_STALE_S: Final = 5.0
+
+
+class Sample(NamedTuple):
+    name: str
+    value: float | None
+    labels: dict[str, str]
+
+
+def families(samples: Iterable[Sample]) -> list[Metric]:
+    found: dict[str, Metric] = {}
+    build = Sample("build_info", 1, {"version": gpuwatch.__version__})
+    for name, value, labels in (build, *samples):
+        if value is None:
+            continue
+        if name not in found:
+            kind = "counter" if name.endswith("_total") else "gauge"
+            found[name] = Metric(f"gpuwatch_{name.removesuffix('_total')}", HELP[name], kind)
+        cleaned = {key: clean_text(text, _LONGEST_LABEL) for key, text in labels.items()}
+        found[name].add_sample(f"gpuwatch_{name}", cleaned, value)
+    return list(found.values())
+
+
+def of_machine(machine: Machine) -> Iterator[Sample]:
+    for gpu in machine.latest_gpus():
+        labels = {"gpu": str(gpu.index), "UUID": gpu.uuid or ""}  # as dcgm-exporter spells them
+        yield Sample("gpu_info", 1, labels | {"name": gpu.name or ""})
+        for state in get_args(GpuState):
+            yield Sample("gpu_state", gpu.state == state, labels | {"state": state})
+        yield from _labelled("gpu", _gpu_readings(gpu), labels)
+    if machine.host.latest is not None:
+        yield from _labelled("host", _host_readings(machine.host.latest), {})
+
+
+def of_run(run: Run, verdict: Verdict, machine: Machine) -> Iterator[Sample]:
+    labels = {"run_id": run.id, "run": run.name}
+    for state in get_args(RunState):
+        yield Sample("run_state", run.state == state, labels | {"state": state})
+    totals = {
+        "start_time_seconds": run.started_unix_s,
+        "ranks": run.world_size,
+        "ranks_seen": len(run.ranks),
+        "steps_total": run.steps(),
+        "samples_total": run.samples(),
+        "tokens_total": run.tokens(),
+    }
+    yield from _labelled("run", totals, labels)
+    running = [process for process in run.ranks if process.state == "running"]
+    if not running:
+        return
+    yield Sample("run_heartbeat_age_seconds", max(p.pulse.silent_s for p in running), labels)
+    for finding in {finding.kind: finding for finding in reversed(verdict.findings)}.values():
+        kind = labels | {"kind": finding.kind}
+        yield Sample("run_finding", 1, kind)
+        estimated = {"estimated": str(finding.estimated).lower()}
+        yield Sample("run_finding_speedup_ratio", finding.speedup, kind | estimated)
+    used = {gpu.latest.uuid for p in running for gpu in p.gpus.values() if gpu.latest}
+    for gpu in machine.latest_gpus():
+        if gpu.uuid and gpu.uuid in used:
+            yield Sample("run_gpu_info", 1, labels | {"gpu": str(gpu.index), "UUID": gpu.uuid})
+    # Prometheus takes each sample for the present, and a silent job's pace is of the past.
+    if all(process.overdue_s < _STALE_S for process in running):
+        yield from _recent(run, verdict, labels)
+
+
+def _recent(run: Run, verdict: Verdict, labels: dict[str, str]) -> Iterator[Sample]:
+    pace = run.pace(run.t_ns)
+    median_s, p99_s = run.recent_step_s(run.t_ns - RECENT_NS, run.t_ns) or (None, None)
+    readings = {
+        "samples_per_second": pace.samples_per_s,
+        "tokens_per_second": pace.tokens_per_s,
+        "step_median_seconds": median_s,
+        "step_p99_seconds": p99_s,
+    }
+    yield from _labelled("run", readings, labels)
+    # Not counters: time can move from one phase to another, and rate() takes a fall for a reset.
+    time_s = {p: spent for p, spent in mean_time_s(verdict.windows).items() if p != "startup"}
+    total_s = sum(time_s.values())
+    for phase, spent_s in islice(time_s.items(), _MOST_PHASES if total_s else 0):
+        yield Sample("run_phase_ratio", spent_s / total_s, labels | {"phase": phase})
+
+
+def _gpu_readings(gpu: GpuSample) -> dict[str, float | None]:
+    return {
+        "utilization_ratio": _ratio(gpu.utilization_pct),
+        "sm_active_ratio": _ratio(gpu.sm_active_pct),
+        "tensor_active_ratio": _ratio(gpu.tensor_active_pct),
+        "dram_active_ratio": _ratio(gpu.dram_active_pct),
+        "memory_used_bytes": gpu.memory_used_bytes,
+        "memory_total_bytes": gpu.memory_total_bytes,
+        "power_watts": gpu.power_w,
+        "power_limit_watts": gpu.power_limit_w,
+        "temperature_celsius": gpu.temperature_c,
+        "sm_clock_hertz": None if gpu.sm_clock_mhz is None else gpu.sm_clock_mhz * 1e6,
+        "throttled": None if gpu.clock_reasons is None else bool(throttle_reasons(gpu)),
+        "ecc_errors_total": gpu.ecc_errors,
+    }
+
+
+def _host_readings(host: HostSample) -> dict[str, float | None]:
+    return {
+        "cpu_cores": host.cores,
+        "cpu_busy_cores": host.cores_busy,
+        "memory_used_bytes": host.memory_used_bytes,
+        "memory_total_bytes": host.memory_total_bytes,
+        "disk_bytes_per_second": host.disk_bytes_per_s,
+        "network_bytes_per_second": host.net_bytes_per_s,
+    }
+
+
+def _labelled(
+    group: str, readings: dict[str, float | None], labels: dict[str, str]
+) -> list[Sample]:
+    return [Sample(f"{group}_{name}", value, labels) for name, value in readings.items()]
+
+
+def _ratio(percent: float | None) -> float | None:
+    return None if percent is None else percent / 100

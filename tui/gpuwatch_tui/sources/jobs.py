@@ -1,0 +1,59 @@
+"""Follows every job at once, for the outputs that do not choose one."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from gpuwatch_tui.diagnosis.verdict import Verdict, judge_now
+from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.sources.catalog import Entry
+from gpuwatch_tui.sources.watcher import Following
+
+MOST_JOBS = 64
+
+
+class Jobs:
+    """A job that ends is told of once more, even if it began since the last look. One that had
+    ended before the first is passed over."""
+
+    def __init__(self, follow: Callable[[Path], Following]) -> None:
+        self.left_out = 0  # past the limit, or unreadable
+        self._follow = follow
+        self._followers: dict[Path, Following] = {}
+        self._verdicts: dict[Path, Verdict] = {}
+        self._done: set[Path] | None = None
+
+    def poll(self, entries: list[Entry]) -> None:
+        ended = {entry.folder for entry in entries if entry.state != "running"}
+        if self._done is None:
+            self._done = ended
+        self.left_out = 0
+        for folder in (entry.folder for entry in entries):
+            # A launcher may start a job again that had seemed to end.
+            if folder in self._followers or (folder in self._done and folder in ended):
+                continue
+            if len(self._followers) < MOST_JOBS:
+                self._followers[folder] = self._follow(folder)
+            else:
+                self.left_out += 1
+        for folder, follower in list(self._followers.items()):
+            try:
+                follower.poll()
+            except (UsageError, OSError):  # one bad run must not hide the others
+                self._drop(folder)
+                self.left_out += 1
+
+    def judge(self) -> dict[Path, tuple[Run, Verdict]]:
+        judged = {}
+        for folder, follower in list(self._followers.items()):
+            if (run := follower.run).ranks:
+                verdict = self._verdicts[folder] = judge_now(run, self._verdicts.get(folder))
+                judged[folder] = run, verdict
+                if run.state != "running":
+                    self._drop(folder)
+                    self._done = {folder, *(self._done or ())}
+        return judged
+
+    def _drop(self, folder: Path) -> None:
+        self._followers.pop(folder).close()
+        self._verdicts.pop(folder, None)
