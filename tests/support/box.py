@@ -153,6 +153,11 @@ class Box:
 
     def close(self):
         for process in self._started:
+            if process.poll() is None:  # a launcher gives each rank a group of its own
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    for child in psutil.Process(process.pid).children(recursive=True):
+                        with contextlib.suppress(psutil.NoSuchProcess):
+                            child.kill()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # each leads a group of its own
             process.communicate()

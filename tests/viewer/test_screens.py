@@ -13,7 +13,7 @@ from gpuwatch_tui.sources.watcher import Watcher
 from support.box import wait_for
 from support.recordings import Recording
 
-PAGES = ["1", "2", "4", "5", "enter", "question_mark"]
+PAGES = ["1", "2", "3", "4", "5", "enter", "question_mark"]
 
 
 def screens(folder, size, keys):

@@ -8,7 +8,7 @@ import psutil
 
 from gpuwatch.hardware.cgroup import Cgroup, oom_kills
 from gpuwatch.hardware.rates import Rates, optional
-from gpuwatch.records.structs import HostSample
+from gpuwatch.records.structs import HostSample, clean_text
 
 # Their traffic is counted again on the device beneath, or never leaves the machine.
 _VIRTUAL_DISKS = re.compile(r"loop|z?ram|dm-|md\d")
@@ -47,6 +47,10 @@ class HostReader:
 
         shm = optional(lambda: os.statvfs("/dev/shm"))
         oom_file = self.cgroup.oom_file
+        moved = optional(_network_bytes)
+        by_interface = {
+            name: rate(f"net {name}", total) or 0 for name, total in (moved or {}).items()
+        }
         return HostSample(
             t_ns,
             cores,
@@ -54,13 +58,14 @@ class HostReader:
             used,
             total,
             disk_bytes_per_s=rate("disk", optional(self._disk_bytes)),
-            net_bytes_per_s=rate("net", optional(_network_bytes)),
+            net_bytes_per_s=rate("net", None if moved is None else sum(moved.values())),
             shm_used_bytes=(shm.f_blocks - shm.f_bfree) * shm.f_frsize if shm else None,
             shm_total_bytes=shm.f_blocks * shm.f_frsize if shm else None,
             cpu_limited=cores < self._cores,
             memory_limited=memory_limited,
             throttled_share=throttled_share,
             oom_kills=oom_kills(oom_file) if oom_file else None,
+            net_interface=max(by_interface, key=by_interface.__getitem__, default=None),
         )
 
     def _disk_bytes(self) -> int | None:
@@ -76,9 +81,9 @@ def _busy_cpu_s() -> float:
     return times.user + times.nice + times.system + times.irq + times.softirq
 
 
-def _network_bytes() -> int:
-    return sum(
-        counters.bytes_sent + counters.bytes_recv
+def _network_bytes() -> dict[str, int]:
+    return {
+        clean_text(name, 32): counters.bytes_sent + counters.bytes_recv
         for name, counters in psutil.net_io_counters(pernic=True, nowrap=False).items()
         if not _VIRTUAL_NETWORKS.match(name)
-    )
+    }

@@ -2,20 +2,22 @@
 
 from typing import Any, Final
 
-from gpuwatch.probes import guard, torch_state
+from gpuwatch.probes import guard, peers, torch_state
 from gpuwatch.probes.guard import guarded, timed
 from gpuwatch.timeline.detector import Detector
 
 PROBE: Final = "the backward probe"
+_Token = tuple[Detector, bool, peers.FinalWait | None]
 
 
 @guarded(PROBE)
 def install(torch: Any) -> None:
     autograd = torch.autograd
     autograd._engine_run_backward = timed(PROBE, autograd._engine_run_backward, _began, _ended)
+    peers.install(torch)
 
 
-def _began(arguments: tuple[Any, ...], options: dict[str, Any]) -> Detector | None:
+def _began(arguments: tuple[Any, ...], options: dict[str, Any]) -> _Token | None:
     # `autograd.grad(create_graph=True)` computes a term of the loss, such as a gradient penalty.
     # On a model in eval mode, it is an attack or a saliency map.
     detector = guard.session.detector
@@ -24,11 +26,28 @@ def _began(arguments: tuple[Any, ...], options: dict[str, Any]) -> Detector | No
     ):
         return None
     if not detector.backward_began():
-        return None
+        # Reentrant checkpointing nests passes, and DDP may wait at the end of any of them.
+        is_nested = detector.has_peers and detector.in_backward and peers.is_in_backward_pass()
+        return (
+            (detector, False, peers.expect_final_wait(detector, arguments[0]))
+            if is_nested
+            else None
+        )
     if detector.phases.moved_ns >= torch_state.next_look_ns:
         torch_state.look(arguments[0])
-    return detector
+        if peers.has_peers() and not detector.has_peers:
+            guard.session.detector.break_stride()
+            detector.has_peers = True
+    return (
+        detector,
+        True,
+        peers.expect_final_wait(detector, arguments[0]) if detector.has_peers else None,
+    )
 
 
-def _ended(detector: Detector, gradients: Any, raised: BaseException | None) -> None:
-    detector.backward_ended(raised is None)
+def _ended(token: _Token, gradients: Any, raised: BaseException | None) -> None:
+    detector, is_outermost, final_wait = token
+    if final_wait is not None:
+        final_wait.end()
+    if is_outermost:
+        detector.backward_ended(raised is None)

@@ -23,10 +23,12 @@ class CudaDevice:
         self.index = index
         self._cuda = cuda
         self._detector = session.detector
+        self.stream = cuda.current_stream(index)  # as of the last look
 
     def usable(self) -> bool:
         # A query from another thread, or any during a capture, can spoil a CUDA graph.
-        on_training_thread = get_ident() == self._detector.thread
+        # During a backward pass, autograd's thread acts for the training thread, which waits.
+        on_training_thread = get_ident() == self._detector.thread or self._detector.in_backward
         return on_training_thread and not self._cuda.is_current_stream_capturing()
 
     def new_event(self) -> Any:
@@ -57,6 +59,14 @@ def device_index() -> int | None:
     """Of the CUDA device that the job trains on, once a backward pass has shown it."""
     is_known = _seen is not None and _seen.session is guard.session
     return _seen.device.index if is_known and _seen and _seen.device else None
+
+
+def is_on_training_stream() -> bool:
+    """An event on another stream would say nothing of when the model's work got there."""
+    device = _seen.device if _seen is not None and _seen.session is guard.session else None
+    return device is None or bool(
+        sys.modules["torch"].cuda.current_stream(device.index) == device.stream
+    )
 
 
 @guarded("the settings probe")
@@ -105,6 +115,7 @@ def _look_at_device(seen: _Seen, loss: Any) -> None:
             on_failure=lambda error: guard.turn_off(DEVICE_TIMING, error),
         )
     if seen.device is not None and seen.device.usable():
+        seen.device.stream = cuda.current_stream(seen.device.index)
         _look_at_allocator(session, cuda, seen.device.index)
 
 

@@ -10,6 +10,7 @@ from typing import Final, Protocol
 from gpuwatch.records.structs import PAUSES, RECOUNT
 from gpuwatch.timeline.feeds import Feed, Feeds, Size
 from gpuwatch.timeline.ledger import (
+    COMMUNICATION,
     COMPILE,
     DATA,
     EVAL,
@@ -52,6 +53,7 @@ class Detector:
         self.feeds = Feeds()
         self.slots = dict(PHASE_SLOTS)
         self.has_optimizer = False
+        self.has_peers = False
         self.manual = False
         self.in_backward = False
         self.fetching: dict[int, Feed] = {}  # by thread
@@ -250,6 +252,16 @@ class Detector:
         if slot == DATA:
             self._names_its_fetch = self.phases.fed = self.phases.arrived = True
         self._spans.append(slot)
+        self._enter_span()
+        return True
+
+    def waiting_began(self, in_backward_pass: bool) -> bool:
+        """For peers. It ends as a span does. On a GPU, autograd runs on a thread of its own."""
+        if get_ident() != self.thread and not (in_backward_pass and self.in_backward):
+            return False
+        if self.phases.likely_phase(self.phases.slot) == EVAL:
+            return False
+        self._spans.append(COMMUNICATION)
         self._enter_span()
         return True
 

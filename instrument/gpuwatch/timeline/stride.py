@@ -117,6 +117,8 @@ class StridingDetector(Detector):
         began, self._last_step_ns = self._last_step_ns, phases.moved_ns
         if phases.moved_ns - began > _SHORT_STEP_NS or not phases.clock.books_at_once:
             return
+        if self.has_peers:  # then each backward pass ends in a wait, which has no short cut
+            return
         is_between_steps = not (self._spans or self._fetched_since_update or self.manual)
         if is_between_steps and len(self._stepped) == 1 and phases.fed and not self.fetching:
             self._times, self._model = [], None
@@ -152,6 +154,10 @@ class StridingDetector(Detector):
     def span_began(self, name: str, automatic: bool = False) -> bool:
         self.break_stride()
         return super().span_began(name, automatic)
+
+    def waiting_began(self, in_backward_pass: bool) -> bool:
+        self.break_stride()
+        return super().waiting_began(in_backward_pass)
 
     def recover(self) -> None:
         self._feed = None

@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 from gpuwatch.records.profiles import GpuWork, TraceSummary
 from gpuwatch.records.structs import Loader, Place, Stack
 from gpuwatch_tui import units
+from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.series import mean_over_time
 from gpuwatch_tui.model.steps import Event
 from gpuwatch_tui.model.window import SiteTotal, Window, by_line
@@ -21,7 +22,7 @@ class Finding:
     kind: str
     summary: str
     advice: str
-    rank: int
+    rank: int | None  # None where it is about all of them
     lost_s: float | None = None
     speedup: float | None = None
     phase: str | None = None
@@ -32,6 +33,7 @@ class Finding:
     estimated: bool = False  # from samples or a model of the GPU, and not from timed phases
     at_least: bool = False  # the loss has parts that cannot be seen
     urgent: bool = False
+    names_rank: bool = False  # in its summary
 
 
 class Profiled(NamedTuple):
@@ -172,6 +174,13 @@ def at(blame: SiteTotal | None, totals: list[SiteTotal]) -> str:
 def where(place: Place) -> str:
     function = "" if place.function.startswith("<") else f" in {place.function}"
     return f"{units.line_of(place)}{function}"
+
+
+def whereabouts(process: Process) -> str:
+    """Such as "Rank 5 (node-2, GPU 1)"."""
+    places = [process.start.host] if process.start else []
+    places += [f"GPU {index}" for index in list(process.gpus)[:1]]
+    return f"Rank {process.rank} ({', '.join(places)})"
 
 
 def sampled_lines(totals: list[SiteTotal], of: str) -> list[str]:

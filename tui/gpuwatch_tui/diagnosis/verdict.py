@@ -1,9 +1,14 @@
-"""Runs every rule on every rank, and puts the worst finding first."""
+"""Runs every rule on the ranks, and puts the worst finding first."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import itemgetter
 from typing import Final
 
+from gpuwatch_tui.diagnosis import suspects
+from gpuwatch_tui.diagnosis.across import communication, standoff, straggler
 from gpuwatch_tui.diagnosis.finding import THRESHOLD, Case, Finding
 from gpuwatch_tui.diagnosis.rules import (
     checkpoint,
@@ -25,6 +30,7 @@ from gpuwatch_tui.diagnosis.rules import (
     worker_startup,
 )
 from gpuwatch_tui.model.process import Process
+from gpuwatch_tui.model.ranks import Ranks
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.window import Window
 
@@ -48,6 +54,7 @@ _ONCE_TRAINING: Final[dict[str, Rule]] = {
     "gpu_throttled": gpu_throttled.check,
     "idle_gpu": idle_gpu.check,
 }
+_ACROSS_RANKS: Final = {"straggler": straggler.check, "communication": communication.check}
 _OF_PAUSES: Final = ("eval", "checkpoint", "recompile", "worker_startup")
 _FEWEST_STEPS: Final = 3
 _SHORTEST_LIVE_S: Final = 2.0
@@ -62,6 +69,7 @@ class Verdict:
     findings: list[Finding]
     judged: bool  # false while there is too little training to call it healthy
     windows: list[Window]
+    ranks: Ranks
 
 
 def judge_whole(run: Run) -> Verdict:
@@ -87,22 +95,46 @@ def judge_now(run: Run, earlier: Verdict | None = None) -> Verdict:
 def _judge(run: Run, windows: list[Window], shown: list[str], is_whole: bool) -> Verdict:
     shortest_s = _SHORTEST_LIVE_S if run.state == "running" else _SHORTEST_ENDED_S
     worst: dict[str, tuple[tuple[int, float], Finding]] = {}
-    judged = False
+    by_host: defaultdict[str | None, list[Window]] = defaultdict(list)
     for window in windows:
-        ready = window.last.steps >= _FEWEST_STEPS and window.seconds >= shortest_s
-        judged |= ready
-        neighbours = [other for other in windows if _host(other.process) == _host(window.process)]
+        by_host[_host(window.process)].append(window)
+
+    def is_ready(window: Window) -> bool:
+        return window.last.steps >= _FEWEST_STEPS and window.seconds >= shortest_s
+
+    def consider(kind: str, rule: Rule, window: Window, seen: Window) -> None:
+        neighbours = by_host[_host(window.process)]
         node = next((other for other in neighbours if other.process.host.items), window)
+        threshold = _STAYING_THRESHOLD if kind in shown else THRESHOLD
+        if finding := rule(Case(seen, node, len(neighbours), windows, threshold)):
+            weight = _weight(finding, seen, leads=kind in shown[:1])
+            if kind not in worst or weight > worst[kind][0]:
+                worst[kind] = weight, finding
+
+    for window in suspects.among(windows):
         cycles = window if is_whole else window.whole_cycles()
-        for kind, rule in (_ALWAYS | (_ONCE_TRAINING if ready else {})).items():
-            threshold = _STAYING_THRESHOLD if kind in shown else THRESHOLD
-            seen = cycles if kind in _OF_PAUSES else window
-            if finding := rule(Case(seen, node, len(neighbours), windows, threshold)):
-                weight = _weight(finding, seen, leads=kind in shown[:1])
-                if kind not in worst or weight > worst[kind][0]:
-                    worst[kind] = weight, finding
-    ranked = sorted(worst.values(), key=lambda pair: pair[0], reverse=True)
-    return Verdict([finding for _, finding in ranked], judged, windows)
+        for kind, rule in (_ALWAYS | (_ONCE_TRAINING if is_ready(window) else {})).items():
+            consider(kind, rule, window, cycles if kind in _OF_PAUSES else window)
+    ranks = Ranks(windows)
+    if len(ranks.windows) > 1 and is_ready(lead := ranks.windows[0]):
+        for kind, check in _ACROSS_RANKS.items():
+            consider(kind, partial(check, ranks), lead, lead)
+    if len(windows) > 1 and "hang" in worst:
+        worst["hang"] = worst["hang"][0], standoff.explain(worst["hang"][1], windows)
+    findings = [finding for _, finding in sorted(worst.values(), key=itemgetter(0), reverse=True)]
+    return Verdict(_straggler_first(findings), any(map(is_ready, windows)), windows, ranks)
+
+
+def _straggler_first(findings: list[Finding]) -> list[Finding]:
+    """Before the finding that explains that rank's phase, whose advice knows more."""
+    slow = next((f for f in findings if f.kind == "straggler" and f.rank is not None), None)
+    for at, cause in enumerate(findings if slow else ()):
+        is_same = slow and (cause.rank, cause.phase) == (slow.rank, slow.phase)
+        if slow and is_same and cause is not slow and cause.kind not in ("hang", "slowdown"):
+            rest = [finding for finding in findings if finding is not slow]
+            rest.insert(min(at, findings.index(slow)), replace(slow, advice=cause.advice))
+            return rest
+    return findings
 
 
 def _host(process: Process) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from gpuwatch.records.structs import PAUSES, RECOUNT, Steps
+from gpuwatch_tui.model.efforts import Efforts
 from gpuwatch_tui.model.series import Series
 
 _BUCKETS_PER_E: Final = 500  # percentiles are good to 0.2%
@@ -93,6 +94,8 @@ class StepHistory:
         self.blocks: Series[Block] = Series(merge_blocks, limit=512)
         self.whole = Stretch(0, 0, 0, 0, 0, 0, "other")
         self.usual_ns: float | None = None
+        self.efforts = Efforts()
+        self.unevenness: Counter[str] = Counter()  # each phase's changes from step to step
         self._buckets: Counter[int] = Counter()
         self._examples: dict[int, int] = {}  # a step's time from each bucket
         self._recent_ns: deque[float] = deque(maxlen=101)
@@ -110,6 +113,8 @@ class StepHistory:
         )
         usual_ns = statistics.median_low(self._recent_ns) if self._recent_ns else 0
         worker_starts = record.worker_start_ns or [0] * len(rows)
+        if "communication" in names:
+            self._add_efforts(record, names, rows)
         t_ns, step = record.start_ns, record.first_step - 1
         block: list[tuple[int, int, tuple[int, ...]]] = []
         block_ns = 0
@@ -159,6 +164,21 @@ class StepHistory:
         if block:
             self._add_block(t_ns, step, names, block)
         self.usual_ns = usual_ns or None
+
+    def _add_efforts(self, record: Steps, names: list[str], rows: list[tuple[int, ...]]) -> None:
+        waiting = names.index("communication")
+        paused = [at for at, name in enumerate(names) if name in PAUSES]
+        step = record.first_step - 1
+        for count, row in zip(record.counts, rows, strict=False):
+            step = 0 if count == RECOUNT else step + count
+            if count == 1:
+                # Peers wait through a rank's pause, so such a step says nothing of who is slow.
+                is_plain = not paused or not any(row[at] for at in paused)
+                self.efforts.add(
+                    step, (sum(row) - row[waiting]) * is_plain, row[waiting] * is_plain
+                )
+        for name, column in record.time_ns.items():
+            self.unevenness[name] += sum(map(abs, map(int.__sub__, column, column[1:])))
 
     def _add_profiled(self, event: Event) -> None:
         """Profiled steps count as steps, and for nothing else. One capture is one event."""

@@ -11,7 +11,7 @@ from gpuwatch.records.requests import new_profile_request
 from gpuwatch_tui.diagnosis.verdict import Verdict, judge_recent
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.outputs import phrases
-from gpuwatch_tui.screens import events, evidence, gpus, help, overview
+from gpuwatch_tui.screens import events, evidence, gpus, help, overview, ranks
 from gpuwatch_tui.screens.profile import ProfilePage
 from gpuwatch_tui.screens.timeframe import Timeframe
 from gpuwatch_tui.sources.watcher import Watcher
@@ -20,7 +20,7 @@ from gpuwatch_tui.widgets.canvas import Canvas
 from gpuwatch_tui.widgets.scene import Scene
 from gpuwatch_tui.widgets.text import FAINT, Line, fitted, justified, key_hint, spaced, width_of
 
-_TABS = {"1": "Overview", "2": "GPUs", "4": "Profile", "5": "Events"}
+_TABS = {"1": "Overview", "2": "GPUs", "3": "Ranks", "4": "Profile", "5": "Events"}
 _MARGIN = 1
 
 
@@ -214,8 +214,9 @@ class Viewer(App[None]):
             return gpus.draw(scene, width, height, self._selected_gpu)
         if self._page == "Profile":
             return self._profile.draw(scene.run, width, height)
-        if self._page == "Events":
-            lines, furthest = events.draw(scene, width, height, self._offset)
+        if self._page in ("Ranks", "Events"):
+            draw = ranks.draw if self._page == "Ranks" else events.draw
+            lines, furthest = draw(scene, width, height, self._offset)
             self._offset = min(self._offset, furthest)
             return lines
         if self._page == "Overview":
@@ -230,7 +231,9 @@ class Viewer(App[None]):
 
     def _footer(self, scene: Scene, width: int) -> Line:
         right = [(" ", ""), *spaced([key_hint("?", "help"), key_hint("q", "quit")], width, gap=2)]
-        hints = [key_hint(number, page, page == self._page) for number, page in _TABS.items()]
+        has_ranks = self._page == "Ranks" or (scene.run is not None and scene.run.world_size > 1)
+        tabs = {key: page for key, page in _TABS.items() if has_ranks or page != "Ranks"}
+        hints = [key_hint(number, page, page == self._page) for number, page in tabs.items()]
         if self._page in ("Findings", "Help"):
             hints.append(key_hint("esc", "back"))
         elif scene.verdict is not None and (

@@ -1,7 +1,6 @@
 from gpuwatch.records.structs import PHASES, Place, Progress, Stack
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Case, Finding, where
-from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.window import Window
 
 SHORTEST_S = 5.0
@@ -24,12 +23,13 @@ def check(case: Case) -> Finding | None:
         return Finding(
             "hang", summary, f"Run: kill -CONT {pid}", process.rank, silent_s, urgent=True
         )
-    stacks = _stacks(process, now)
+    stacks = stacks_of(window)
     quiet_s = now.quiet_ns / 1e9 + silent_s
     if quiet_s < (_LONG_WORK_S if _is_long_work(now, stacks, case) else limit_s):
         return None
-    place = _blame(stacks, now.fetching)
+    place = blamed_place(window)
     doing = " waiting for a batch" if now.fetching else ""
+    doing = " waiting for peers" if now.activity == "communication" else doing
     summary = f"Stuck for {units.elapsed(quiet_s)}{doing}" + (
         f", at {where(place)}" if place else ""
     )
@@ -91,12 +91,15 @@ def _sampling_is_off(case: Case) -> bool:
     return "the socket" in case.window.process.off
 
 
-def _stacks(process: Process, now: Progress) -> list[Stack]:
-    taken = process.stacks.at(now.t_ns)
+def stacks_of(window: Window) -> list[Stack]:
+    """Those taken since it last moved."""
+    now = window.last
+    taken = window.process.stacks.at(now.t_ns)
     return taken.stacks if taken is not None and taken.t_ns > now.t_ns - now.quiet_ns else []
 
 
-def _blame(stacks: list[Stack], fetching: bool) -> Place | None:
+def blamed_place(window: Window) -> Place | None:
+    stacks, fetching = stacks_of(window), window.last.fetching
     workers = [stack for stack in stacks if stack.in_worker and stack.places] if fetching else []
     prefetchers = [stack for stack in stacks[1:] if not stack.in_worker]
     longest = sorted(workers, key=lambda stack: stack.fetching_ns or 0)[-1:]

@@ -1,0 +1,1 @@
+"""Rules that set the ranks of a run beside one another."""

@@ -1,0 +1,51 @@
+"""Every rank waits alike, so the time goes on the exchange itself."""
+
+from dataclasses import replace
+
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.finding import Case, Finding, at, culprit, sampled_lines
+from gpuwatch_tui.model.ranks import Ranks
+from gpuwatch_tui.model.series import mean_over_time
+
+_TOLERANCE = 2  # some exchange is the price of having ranks at all
+_MOST_RANKS_READ = 16
+
+
+def check(ranks: Ranks, case: Case) -> Finding | None:
+    window = case.window
+    lost_s = window.seconds * min(each.share("communication") for each in ranks.windows)
+    # In each step, the rank that came last waited only for the exchange.
+    waited_s = min(map(sum, zip(*ranks.waited_s, strict=True)), default=0.0)
+    if waited_s:
+        lost_s *= sum(map(min, ranks.waited_s)) / waited_s
+    if not case.matters(lost_s / _TOLERANCE):
+        return None
+    queued = max(each.queued_s / each.seconds for each in ranks.windows[:_MOST_RANKS_READ])
+    if not case.matters((lost_s - queued * window.seconds) / _TOLERANCE):
+        return None
+    totals = window.sites(["communication"])
+    blame = culprit(totals)
+    hosts = {each.process.start.host for each in ranks.windows if each.process.start}
+    rate = mean_over_time(case.node.hosts, lambda sample: sample.net_bytes_per_s)
+    interface = next((s.net_interface for s in reversed(case.node.hosts) if s.net_interface), None)
+    network = f"{units.byte_rate(rate)} on {interface or 'the network'}"
+    exchange = "do more work for each exchange: larger batches, or accumulation under no_sync()."
+    finding = case.finding(
+        "communication",
+        f"All ranks wait on their exchanges {case.part(lost_s)} of the time"
+        + (f", with {network}" if len(hosts) > 1 and rate is not None else at(blame, totals)),
+        f"See that it is the fastest interface (NCCL_SOCKET_IFNAME), or {exchange}"
+        if len(hosts) > 1
+        else exchange[0].upper() + exchange[1:],
+        lost_s=lost_s,
+        phase="communication",
+        blame=blame,
+        evidence=[
+            f"Even the last rank to arrive waits {units.duration(lost_s / window.steps)} a step.",
+            f"The ranks are on {units.count(len(hosts), 'host')}. This one moved {network}, "
+            "which leaves out loopback, NVLink and RDMA.",
+            *sampled_lines(totals, "it"),
+        ],
+        estimated=True,
+    )
+    return replace(finding, rank=None)

@@ -1,0 +1,150 @@
+"""One rank, or a different one in each step, makes the others wait."""
+
+import statistics
+from collections import Counter
+from dataclasses import replace
+from typing import Final
+
+from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis.finding import Case, Finding, at, culprit, sampled_lines, whereabouts
+from gpuwatch_tui.model.ranks import NOT_WORK, Ranks
+from gpuwatch_tui.model.window import SiteTotal, Window, by_line
+
+_LASTING: Final = 0.7  # of the steps
+_SMALLEST_GAP_S: Final = 0.001
+_ROTATING_TOLERANCE: Final = 2  # no two ranks ever take quite the same time
+_MOST_RANKS_READ: Final = 16
+_ADVICE: Final = {
+    "data": "See what slows its loading: its share of the data, its storage or its cores.",
+    "other": "Share that work out, or do it less often: the other ranks skip it.",
+    "gc": "Collect on every rank at the same step: gc.disable(), and gc.collect() on a schedule.",
+}
+_COMPUTING: Final = "See if its batches are larger, and compare its GPU's clock and temperature."
+
+
+def check(ranks: Ranks, case: Case) -> Finding | None:
+    found = filter(None, (_constant(ranks, case), _rotating(ranks, case)))
+    return next(found, None)
+
+
+def _constant(ranks: Ranks, case: Case) -> Finding | None:
+    slowest = max(range(len(ranks.windows)), key=ranks.work_s.__getitem__)
+    window, waits = ranks.windows[slowest], ranks.each_step_s("communication")
+    case = replace(case, window=window)
+    # Extra work counts only as far as the others really wait for it.
+    extra_s = ranks.work_s[slowest] - ranks.usual_work_s
+    extra_s = min(extra_s, statistics.median_high(waits) - waits[slowest])
+    lost_s = extra_s * window.steps
+    # Time with no CPU is the machine's doing, and falls on any rank by chance.
+    if extra_s < _SMALLEST_GAP_S or not case.matters(lost_s - window.queued_s):
+        return None
+    gaps = [step[slowest] - statistics.median_low(step) for step in ranks.worked_s]
+    late = sum(gap > 0 for gap in gaps)
+    # Work that only one rank does now and then, such as logging, makes the gaps one-sided.
+    if late < _LASTING * len(gaps) and sum(gaps) < _LASTING * sum(map(abs, gaps)):
+        return None
+    if len(ranks.windows) > 2 and _is_outdone(ranks, slowest):
+        return None
+    by_phase = {
+        phase: (each := ranks.each_step_s(phase))[slowest] - statistics.median_low(each)
+        for phase in window.time_s
+        if phase not in NOT_WORK
+    }
+    phase = max(by_phase, key=by_phase.__getitem__)
+    usual = ranks.windows[ranks.work_s.index(ranks.usual_work_s)]
+    totals = _beyond(window, usual, phase)
+    blame = culprit(totals)
+    evidence = [
+        f"It works for {units.duration(ranks.work_s[slowest])} in a step, and a usual rank for "
+        f"{units.duration(ranks.usual_work_s)}; {units.duration(by_phase[phase])} of the gap is "
+        f"in {phase}.",
+        *[f"It was behind in {late:,} of the last {len(gaps):,} steps."] * bool(gaps),
+        *sampled_lines(totals, "the gap"),
+    ]
+    alike = [
+        str(other.process.rank)
+        for other, work_s in zip(ranks.windows, ranks.work_s, strict=True)
+        if other is not window and work_s - ranks.usual_work_s > extra_s / 2
+    ]
+    if alike:
+        more = f" and {len(alike) - 8} more" * (len(alike) > 8)
+        evidence.append(f"Also slow, and part of the gain: rank {', '.join(alike[:8])}{more}.")
+    finding = case.finding(
+        "straggler",
+        f"{whereabouts(window.process)} holds up the others {case.part(lost_s)} of the time, in "
+        f"{phase}{at(blame, totals)}",
+        _ADVICE.get(phase, _COMPUTING),
+        lost_s=lost_s,
+        phase=phase,
+        blame=blame,
+        evidence=evidence,
+    )
+    return replace(finding, names_rank=True)
+
+
+def _is_outdone(ranks: Ranks, slowest: int) -> bool:
+    """Mending this rank would buy little, since in most steps another is later still."""
+    ahead_s = sum(step[slowest] - statistics.median_low(step) for step in ranks.worked_s)
+    return 2 * ahead_s < sum(max(step) - statistics.median_low(step) for step in ranks.worked_s)
+
+
+def _beyond(window: Window, usual: Window, phase: str) -> list[SiteTotal]:
+    """The lines on which this rank spends more than a usual one does."""
+    in_worker = bool(window.sites([phase], in_worker=True))
+    same = {
+        (line.site.place.file, line.site.place.line): line.seconds * window.steps / usual.steps
+        for line in by_line(usual.sites([phase], in_worker))
+    }
+    extra = [
+        replace(line, seconds=seconds)
+        for line in by_line(window.sites([phase], in_worker))
+        if (seconds := line.seconds - same.get((line.site.place.file, line.site.place.line), 0)) > 0
+    ]
+    return sorted(extra, key=lambda line: -line.seconds)
+
+
+def _rotating(ranks: Ranks, case: Case) -> Finding | None:
+    steps = ranks.worked_s
+    if not steps or not ranks.recorded_s:
+        return None
+    # With the work shared evenly, each rank would take the mean.
+    uneven_s = min(
+        sum(max(step) - statistics.fmean(step) for step in steps),
+        sum(statistics.fmean(step) - min(step) for step in ranks.waited_s),
+    )
+    window = case.window
+    unpaused_s = window.seconds * (1 - window.share(*NOT_WORK - {"startup", "communication"}))
+    lost_s = uneven_s / ranks.recorded_s * unpaused_s
+    if uneven_s < _SMALLEST_GAP_S * len(steps) or not case.matters(lost_s / _ROTATING_TOLERANCE):
+        return None
+    queued = max(w.queued_s / w.seconds for w in ranks.windows[:_MOST_RANKS_READ])
+    if not case.matters((lost_s - queued * window.seconds) / _ROTATING_TOLERANCE):
+        return None
+    slowest = Counter(step.index(max(step)) for step in steps)
+    if max(slowest.values()) >= _LASTING * len(steps):
+        return None
+    phase = _most_uneven_phase(ranks)
+    finding = case.finding(
+        "straggler",
+        f"A different rank is slowest in each step, which costs {case.part(lost_s)} of the time",
+        "Load further ahead, with more workers or a larger prefetch_factor."
+        if phase == "data"
+        else "Even out the batches: group sequences by length, or pack them to one token count.",
+        lost_s=lost_s,
+        phase=phase,
+        evidence=[
+            f"Over {len(steps):,} steps, {len(slowest):,} ranks took turns as the slowest; none "
+            f"was so more than {max(slowest.values()):,} times.",
+            f"The slowest took {units.duration(uneven_s / len(steps))} longer than the mean.",
+            *[f"Steps vary most in {phase}."] * (phase is not None),
+        ],
+        estimated=True,
+    )
+    return replace(finding, rank=None)
+
+
+def _most_uneven_phase(ranks: Ranks) -> str | None:
+    changes: Counter[str] = Counter()
+    for window in ranks.windows[:_MOST_RANKS_READ]:
+        changes.update(window.process.steps.unevenness)
+    return next((phase for phase, _ in changes.most_common() if phase not in NOT_WORK), None)

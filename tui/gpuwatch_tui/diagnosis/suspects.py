@@ -1,0 +1,53 @@
+"""Of many ranks, the few on which any rule could find its worst case."""
+
+from collections.abc import Callable
+from typing import Final
+
+from gpuwatch.records.structs import GpuSample
+from gpuwatch_tui.model.machine import faults, throttle_reasons
+from gpuwatch_tui.model.window import Window
+
+_MOST_JUDGED_IN_FULL: Final = 16
+_PHASES: Final = ("data", "other", "eval", "checkpoint", "gc", "compile")
+
+
+def among(windows: list[Window]) -> list[Window]:
+    if len(windows) <= _MOST_JUDGED_IN_FULL:
+        return windows
+    chosen = [windows[0]]
+    for phase in _PHASES:
+        spent = [window.time_s[phase] for window in windows]
+        chosen.append(windows[spent.index(max(spent))])
+    chosen += [max(windows, key=sign) for sign in _SIGNS]
+    return list({id(window): window for window in chosen}.values())
+
+
+def _worst_gpu(reading: Callable[[GpuSample], float]) -> Callable[[Window], float]:
+    def worst(window: Window) -> float:
+        latest = (series.at(window.end_ns) for series in window.process.gpus.values())
+        return max((reading(sample) for sample in latest if sample), default=float("-inf"))
+
+    return worst
+
+
+def _queued_ns(window: Window) -> float:
+    first, last = window.process.job.at(window.start_ns), window.process.job.at(window.end_ns)
+    return ((last and last.queued_ns) or 0) - ((first and first.queued_ns) or 0)
+
+
+def _memory_bytes(window: Window) -> float:
+    job = window.process.job.latest
+    return (job.memory_bytes or 0) + (job.workers_memory_bytes or 0) if job else 0
+
+
+_SIGNS: Final[tuple[Callable[[Window], float], ...]] = (
+    lambda window: window.process.overdue_s * (window.process.state == "running"),
+    lambda window: window.last.quiet_ns * (window.process.state == "running"),
+    lambda window: window.last.quiet_ns * (window.last.activity != "communication"),
+    _queued_ns,
+    _memory_bytes,
+    _worst_gpu(lambda gpu: len(faults(gpu))),
+    _worst_gpu(lambda gpu: bool(throttle_reasons(gpu)) / (1 + (gpu.sm_clock_mhz or 0))),
+    _worst_gpu(lambda gpu: -(100 if gpu.utilization_pct is None else gpu.utilization_pct)),
+    _worst_gpu(lambda gpu: gpu.memory_used_bytes or 0),
+)
