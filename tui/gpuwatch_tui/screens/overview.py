@@ -30,7 +30,7 @@ def _with_job(scene: Scene, run: Run, verdict: Verdict, width: int, height: int)
     spare = height - len(gpus) - (2 + 1 + _SHORTEST_CHART + 1 + 2 + 1)
     headline = banner.headline(scene, width, 2 + max(0, min(spare, 1 + spare // 4, 4)))
     spare -= len(headline) - 2
-    phases = training.phase_bar(verdict, width, 1 + (spare > 2))
+    phases = training.phase_bar(verdict.windows, width, 1 + (spare > 2))
     spare -= len(phases) - 2
     gaps: list[list[Line]] = [[[]] if spare > number else [] for number in range(2)]
     spare -= sum(map(len, gaps))

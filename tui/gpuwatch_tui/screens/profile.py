@@ -11,6 +11,7 @@ from gpuwatch_tui.outputs import phrases, traces
 from gpuwatch_tui.widgets import charts
 from gpuwatch_tui.widgets.text import (
     FAINT,
+    GPU_COLOUR,
     STRONG,
     WARNING,
     Line,
@@ -143,6 +144,10 @@ class ProfilePage:
             rows.sort(key=lambda row: -abs(row.figures[order] or 0))
         family_width = _FAMILY_WIDTH if width - 10 * len(columns) > 54 else 0
         name_width = max(8, width - 10 * len(columns) - family_width)
+        longest = max((len(traces.short_name(row.name)) for row in rows), default=0)
+        bar_width = max(0, name_width - max(longest, 24) - 4) * (name_width > 64)
+        name_width -= bar_width
+        largest = max((row.figures[columns[0]] or 0 for row in rows), default=0) or 1
         title = f"{view[:-1]}{'↓' * (order == 'name')}, in each step"
         heading = f"{title:{name_width}}{'family' if family_width else '':{family_width}}"
         heading += "".join(f"{'↓' * (column == order) + column:>10}" for column in columns)
@@ -158,7 +163,11 @@ class ProfilePage:
             figures = "".join(f"{_figure(*each):>10}" for each in row.figures.items())
             name = fitted([(traces.short_name(row.name), "")], name_width - 1)
             family = f" {row.family:{family_width}}" if family_width else " "
-            lines.append([*((text, style) for text, _ in name), (family + figures, style)])
+            line = [*((text, style) for text, _ in name), (family + figures, style)]
+            if bar_width > 2:
+                share = (row.figures[columns[0]] or 0) / largest
+                line += [("  ", ""), *charts.bar(share, bar_width - 2, _colour(shown))]
+            lines.append(line)
         lines += [[]] * (room + 1 - len(lines))
         return [*lines, *paragraph(rows[self._selected].name, width, FAINT)[:name_lines]]
 
@@ -174,6 +183,10 @@ def _invitation(run: Run, width: int) -> list[Line]:
     )
 
 
+def _colour(profile: Profile) -> str:
+    return GPU_COLOUR if profile.summary.gpu else "blue"
+
+
 def _family_bars(profile: Profile, width: int) -> list[Line]:
     shares = {name: share for name, share in profile.shares().items() if share >= 0.005}
     panels = max(1, min(3, (width + 3) // (_NARROWEST_BARS + 3)))
@@ -182,7 +195,7 @@ def _family_bars(profile: Profile, width: int) -> list[Line]:
         [
             (f"{name:{_FAMILY_WIDTH}}", FAINT),
             (f"{units.percent(share):>4} ", ""),
-            *charts.bar(share, max(1, bar_width), "green" if profile.summary.gpu else "blue"),
+            *charts.bar(share, max(1, bar_width), _colour(profile)),
         ]
         for name, share in shares.items()
     ]

@@ -9,7 +9,7 @@ from gpuwatch_tui.diagnosis.finding import Finding
 from gpuwatch_tui.model.ranks import Ranks
 from gpuwatch_tui.model.window import Window
 from gpuwatch_tui.outputs.printing import clipped
-from gpuwatch_tui.widgets import banner
+from gpuwatch_tui.widgets import banner, training
 from gpuwatch_tui.widgets.scene import Scene
 from gpuwatch_tui.widgets.text import FAINT, STRONG, TROUBLE, WARNING, Line, fitted, spaced
 
@@ -24,7 +24,7 @@ _LOST: Final = ("x", TROUBLE)
 _SILENT_S: Final = 5.0
 _MAP_FROM: Final = 9  # ranks
 _LABEL_WIDTH: Final = 6
-_FIGURE_WIDTH: Final = 9
+_FIGURE_WIDTH: Final = 10
 _SHORTEST_STRIP: Final = 12
 
 
@@ -53,7 +53,21 @@ def draw(scene: Scene, width: int, height: int, scroll: int) -> tuple[list[Line]
     )
     room = max(1, height - len(top) - 1)
     furthest = max(0, len(order) - room)
-    return [*top, *_table(order[min(scroll, furthest) :][:room], ranks, troubles, width)], furthest
+    lines = [*top, *_table(order[min(scroll, furthest) :][:room], ranks, troubles, width)]
+    if len(ranks.windows) == len(order) and height - len(lines) > len(order) + 3:
+        lines += [[], *_phase_bars(order, width, (height - len(lines) - 3) // len(order))]
+    return lines, furthest
+
+
+def _phase_bars(windows: list[Window], width: int, each: int) -> list[Line]:
+    """Where a rank works and another waits, their bars do not line up."""
+    lines: list[Line] = [[("Where each rank's time goes", FAINT)]]
+    for window in windows:
+        bar, *_ = training.phase_bar([window], width - _LABEL_WIDTH, 1)
+        labels = [f"{window.process.rank:>4}  ", *[" " * _LABEL_WIDTH] * min(2, each - 2)]
+        lines += [[(label, STRONG), *bar] for label in labels] + [[]] * (each > 1)
+    legend = training.phase_bar(windows, width - _LABEL_WIDTH, 1)[1:]
+    return [*lines, *([(" " * _LABEL_WIDTH, ""), *line] for line in legend)]
 
 
 def _trouble(window: Window, scene: Scene, blamed: Finding | None) -> str | None:
@@ -111,7 +125,7 @@ def _table(windows: list[Window], ranks: Ranks, troubles: dict[int, str], width:
     columns = wanted[: max(1, (width - left - 2 - _SHORTEST_STRIP) // _FIGURE_WIDTH)]
     strip_width = max(0, width - left - 2 - _FIGURE_WIDTH * len(columns))
     heading = f"rank {'host':{host_width}}{' GPU' * has_gpus}"
-    heading += "".join(f"{column[:8]:>{_FIGURE_WIDTH}}" for column in columns)
+    heading += "".join(f"{column:>{_FIGURE_WIDTH}}" for column in columns)
     lines: list[Line] = [[(f"{heading}  latest steps", FAINT)]]
     place = {window.process.rank: at for at, window in enumerate(ranks.windows)}
     steps = list(zip(ranks.worked_s, ranks.waited_s, strict=True))[-strip_width:]

@@ -85,7 +85,7 @@ def labelled(label: str, value: str, style: str = "") -> Line:
 
 
 def key_hint(name: str, meaning: str, chosen: bool = False) -> Line:
-    return [(name, STRONG), (f" {meaning}", "underline" if chosen else FAINT)]
+    return [(f"{name} ", STRONG), (meaning, "underline" if chosen else FAINT)]
 
 
 def justified(left: Line, right: Line, width: int) -> Line:

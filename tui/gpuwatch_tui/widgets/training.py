@@ -9,7 +9,7 @@ from gpuwatch_tui.diagnosis.finding import where
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.model.window import by_line, mean_time_s
+from gpuwatch_tui.model.window import Window, by_line, mean_time_s
 from gpuwatch_tui.outputs import phrases
 from gpuwatch_tui.widgets import charts
 from gpuwatch_tui.widgets.scene import Scene
@@ -91,13 +91,13 @@ def step_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
     return charts.chart(scene, worst, colours, height=height, top=top, label=units.duration)
 
 
-def phase_bar(verdict: Verdict, width: int, most_lines: int) -> list[Line]:
-    time_s = mean_time_s(verdict.windows)
+def phase_bar(windows: list[Window], width: int, most_lines: int) -> list[Line]:
+    time_s = mean_time_s(windows)
     if any(spent for phase, spent in time_s.items() if phase != "startup"):
         del time_s["startup"]
     total_s = sum(time_s.values()) or 1.0
     shares = {phase: spent / total_s for phase, spent in time_s.items() if spent / total_s >= 0.005}
-    sampled = any(window.last.data_sampled for window in verdict.windows)
+    sampled = any(window.last.data_sampled for window in windows)
     bar: Line = []
     legend: dict[str, Line] = {}
     so_far = 0.0
