@@ -30,25 +30,33 @@ def watch(
     _watch(settings.Choices(name, profile, wandb))
 
 
-def _watch(choices: settings.Choices | None) -> None:
+def _watch_child(choices: settings.Choices) -> None:
+    """In a child that a watched process has spawned. Its own call of `watch()` may come later."""
+    _watch(choices, is_inherited=True)
+
+
+def _watch(choices: settings.Choices | None, is_inherited: bool = False) -> None:
     """With no choices, `gpuwatch run` is calling, in any Python process under its command."""
     global _probes
     if not settings.is_on("GPUWATCH"):
         return
     try:
-        from gpuwatch.probes import explicit, guard, lifecycle, loader
+        from gpuwatch.probes import explicit, guard, lifecycle, loader, ranks
         from gpuwatch.session import identity
 
-        if _probes is None:
+        is_first = _probes is None
+        if is_first:
             lifecycle.start()
             _probes = SimpleNamespace(explicit=explicit, guard=guard, loader=loader)
             for function in (step, log, phase.__enter__, phase.__exit__):
                 guard.uncompiled(function)
         guard.session.choose(choices or settings.Choices())
+        if is_first:
+            ranks.install(_watch_child)
         # Workers, helpers and launchers come through here too. They stay dormant unless they train.
         is_the_command = settings.text(settings.LAUNCH_PID) == str(os.getpid())
         is_the_script = (is_the_command and not identity.is_launcher()) or choices is not None
-        if is_the_script and not identity.is_multiprocessing_child():
+        if is_the_script and not is_inherited and not identity.is_multiprocessing_child():
             guard.wake()
     except Exception as error:  # noqa: BLE001 - training comes first
         say(f"not watching, and training goes on ({type(error).__name__}: {error})")

@@ -11,6 +11,8 @@ from gpuwatch.notices import say
 # Set by `gpuwatch run` for the processes that it starts; not for users.
 LAUNCH_PID: Final = "_GPUWATCH_LAUNCH_PID"
 LAUNCH_NAME: Final = "_GPUWATCH_LAUNCH_NAME"
+# Set by a watched process for its children: its journal, within the runs folder.
+PARENT: Final = "_GPUWATCH_PARENT"
 
 _DEFAULT_JOURNAL_MIB: Final = 256
 _SHORTEST_PROFILE_PERIOD_S: Final = 10

@@ -93,7 +93,7 @@ def test_an_exception_in_a_forked_trainer_is_its_own_failed_run(box):
     """
     box.python(script)
     runs = sorted((run["steps"], run["state"]) for run in box.json("runs")["runs"])
-    assert runs == [(0, "finished"), (1, "failed")]
+    assert runs == [(1, "failed")]
 
 
 def test_a_reused_pid_is_not_the_job(box):

@@ -11,6 +11,7 @@ from typing import Any, Final
 
 import zmq
 
+from gpuwatch.hardware.processes import child_pids
 from gpuwatch.publishing.recorder import Recorder
 from gpuwatch.publishing.server import Server
 from gpuwatch.records import frames, places
@@ -43,11 +44,14 @@ class Publisher:
         self.inbox: Inbox | None = None
         # Each is called on the publishing thread, with the records of each frame.
         self.listeners: list[Callable[[list[AnyRecord]], None]] = []
+        self.forwards: list[Callable[[int, bytes], None]] = []  # likewise, with the frame encoded
+        # Says before each frame who we are now; it is told whether the script has finished.
+        self.start_for: Callable[[Progress, bool, Publisher], Start] = lambda *_: start
         self._start = start
         self._detector = detector
         self._scalars = scalars
         self._name = name
-        self._turn_off = turn_off
+        self.turn_off = turn_off
         self._tally = Tally(detector)
         self.profile = LineProfile(detector, self._tally)
         self._outbox: deque[AnyRecord] = deque([start], maxlen=4096)
@@ -56,6 +60,8 @@ class Publisher:
         self._tick = 0
         self._next_stacks_ns = 0
         self._server: Server | None = None
+        self._answering = threading.Lock()  # a far viewer's requests come on another thread
+        self._earlier_inboxes: list[Path] = []
         self._end: End | None = None
         self._wake, self._waker = os.pipe()
 
@@ -66,33 +72,60 @@ class Publisher:
         while_recording: Callable[[Path], contextlib.AbstractContextManager[None]],
         take_profile: Callable[[TakeProfile], None],
     ) -> None:
-        journal = places.journal_path(runs, self._start.run_id, self._start.rank)
+        self._runs, self._take_profile = runs, take_profile
         self.recorder = Recorder(
-            journal,
+            self.journal_of(self._start),
             budget_bytes,
             while_open=while_recording,
-            on_failure=lambda reason: self._turn_off("recording", reason),
+            on_failure=lambda reason: self.turn_off("recording", reason),
         )
         try:
-            address = places.socket_path(runs, self._start.run_id, self._start.rank)
+            address = self._address_of(self._start)
             self.inbox = Inbox(places.inbox_path(address))
-            self._server = Server(
-                address,
-                describe_run=lambda: self._descriptions,
-                read_stacks=lambda: [self.profile.stacks(self._detector.now_ns(), True)],
-                take_profile=take_profile,
-            )
+            self._server = Server(address, self.describe_run, self.stacks, self.take_profile)
         except (OSError, zmq.ZMQError) as error:
-            self._turn_off("the socket", error)
+            self.turn_off("the socket", error)
         self._thread = self.in_background("publishing", self._run)
         self.in_background("stack sampling", lambda: self.profile.sample_until(self.stopped))
+
+    def describe_run(self) -> list[AnyRecord]:
+        return list(self._descriptions)
+
+    def stacks(self) -> list[AnyRecord]:
+        with self._answering:
+            return [self.profile.stacks(self._detector.now_ns(), every_thread=True)]
+
+    def take_profile(self, order: TakeProfile) -> None:
+        with self._answering:
+            self._take_profile(order)
+
+    def journal_of(self, start: Start) -> Path:
+        return places.journal_path(self._runs, start.run_id, start.rank, start.attempt)
+
+    def _address_of(self, start: Start) -> Path:
+        return places.socket_path(self._runs, start.run_id, start.rank, start.attempt)
+
+    def _move(self, start: Start) -> None:
+        """Takes the journal and the sockets to another run or rank."""
+        self._start = start
+        self.recorder.move(self.journal_of(start), start)
+        if self._server is None or self.inbox is None:
+            return
+        with contextlib.suppress(OSError):  # the journal is enough
+            address = self._address_of(start)
+            earlier, inbox = self.inbox.path, places.inbox_path(address)
+            self.inbox.path = earlier.rename(inbox)
+            self._server.move(address)
+            if child_pids():  # workers that have started know the earlier path
+                os.link(inbox, earlier)
+                self._earlier_inboxes.append(earlier)
 
     def in_background(self, job: str, work: Callable[[], None]) -> threading.Thread:
         def guarded() -> None:
             try:
                 work()
             except Exception as error:  # noqa: BLE001 - the edge of a thread of ours
-                self._turn_off(job, error)
+                self.turn_off(job, error)
 
         return start_daemon(job, guarded)
 
@@ -100,13 +133,14 @@ class Publisher:
         """Safe on any thread."""
         self._outbox.append(record)
 
-    def close(self, end: End, deadline: float) -> None:
+    def close(self, end: End, deadline: float, gives_way: bool = False) -> None:
+        """If it `gives_way`, it leaves no run where a child of this process has become one."""
         self._end = end
         self.stopped.set()
         with contextlib.suppress(OSError):
             os.write(self._waker, b".")
         self._thread.join(max(0.0, deadline - time.monotonic()))
-        self.recorder.close(max(0.0, deadline - time.monotonic()))
+        self.recorder.close(max(0.0, deadline - time.monotonic()), gives_way)
 
     def _run(self) -> None:
         try:
@@ -120,6 +154,8 @@ class Publisher:
             for channel in (self.inbox, self._server):
                 if channel is not None:
                     channel.close()
+            for path in self._earlier_inboxes:
+                path.unlink(missing_ok=True)
 
     def _serve_until(self, deadline: float) -> None:
         server = self._server
@@ -136,7 +172,8 @@ class Publisher:
 
     def _read_inbox(self) -> None:
         for report in self.inbox.reports() if self.inbox is not None else ():
-            self.profile.add_report(report)
+            with self._answering:
+                self.profile.add_report(report)
 
     def _publish(self, end: End | None = None) -> None:
         records = [self._outbox.popleft() for _ in range(len(self._outbox))]
@@ -144,12 +181,17 @@ class Publisher:
         records += [loader for loader in loaders if loader not in self._loaders]
         self._loaders = loaders
         steps, progress = self._tally.read(self._name(), int(self.recorder.period_s * 1e9))
+        start = self.start_for(progress, end is not None and end.state == "finished", self)
+        if start is not self._start:
+            self._move(start)
+            records.insert(0, start)
         records += steps
         if values := self._scalars.take():
             records.append(Scalars(progress.t_ns, progress.steps, values))
         records += self.profile.records(progress.t_ns)
         if end is None and self._needs_stacks(progress):
-            records.append(self.profile.stacks(progress.t_ns))
+            with self._answering:
+                records.append(self.profile.stacks(progress.t_ns))
         room = _MAX_DESCRIPTIONS - len(self._descriptions)
         self._descriptions += [record for record in records if _describes_run(record)][:room]
         records.append(progress)
@@ -161,6 +203,8 @@ class Publisher:
         self.recorder.add(self._tick, records, encoded, last=end is not None)
         if self._server is not None:
             self._server.publish(self._tick, encoded)
+        for forward in self.forwards:
+            forward(self._tick, encoded)
         for listener in self.listeners:
             listener(records)
 

@@ -23,10 +23,10 @@ _LONGEST_SEARCH_PERIOD_S: Final = 60.0
 class GpuClaim:
     """Decides which GPUs are this process's. Never by index: CUDA's and NVML's numbers differ."""
 
-    def __init__(self, alone: bool) -> None:
+    def __init__(self, is_alone: Callable[[], bool]) -> None:
         self.uuids: set[str] = set()  # as CUDA gives them, from the training thread
         self.is_unused: dict[int, bool] = {}
-        self._alone = alone
+        self._is_alone = is_alone
         self._matched = False
         self._began = time.monotonic()
         self._next_search: dict[int, float] = {}
@@ -36,7 +36,7 @@ class GpuClaim:
             self._matched = True
             return True
         # A rank often has a stray context on GPU 0, but a lone process may really use several.
-        if not self._alone and (self._matched or not self.uuids):
+        if not self._is_alone() and (self._matched or not self.uuids):
             return False
         now = time.monotonic()
         if now < self._next_search.get(gpu.index, 0):
@@ -57,19 +57,22 @@ def sample_hardware(
     emit: Callable[[AnyRecord], None],
     stopped: threading.Event,
     *,
-    samples_host: bool,
+    samples_host: Callable[[], bool],
     counters: bool,
 ) -> None:
     gpus = GpuMonitor(detector.now_ns, counters=counters, claim=claim)
-    job, host = JobReader(), HostReader() if samples_host else None
-    if host is not None and host.cgroup.oom_file is not None:
-        emit(Cgroup(clean_text(host.cgroup.oom_file)))
+    job = JobReader()
+    host: HostReader | None = None
     sent: dict[int, int] = {}
     unused: list[int] = []
     try:
         while True:
             t_ns = detector.now_ns()
             emit(job.read(t_ns, detector.native_thread))
+            if host is None and samples_host():
+                host = HostReader()
+                if host.cgroup.oom_file is not None:
+                    emit(Cgroup(clean_text(host.cgroup.oom_file)))
             if host is not None:
                 emit(host.read(t_ns))
             for sample in gpus.samples():

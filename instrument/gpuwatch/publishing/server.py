@@ -10,7 +10,14 @@ from typing import Final
 import zmq
 
 from gpuwatch.records import frames
-from gpuwatch.records.requests import MAX_REQUEST_BYTES, Follow, TakeProfile, decode_request
+from gpuwatch.records.requests import (
+    MAX_REQUEST_BYTES,
+    Follow,
+    Request,
+    SendStacks,
+    TakeProfile,
+    decode_request,
+)
 from gpuwatch.records.structs import AnyRecord
 
 BACKLOG_BYTES: Final = 4 << 20
@@ -49,7 +56,10 @@ class Server:
         self.socket.sndhwm = _QUEUED_MESSAGES
         self.socket.rcvhwm = _QUEUED_MESSAGES
         self.socket.router_mandatory = True
-        self.socket.bind(f"ipc://{path}")
+        self._bind()
+
+    def _bind(self) -> None:
+        self.socket.bind(f"ipc://{self._path}")
 
     @property
     def accepts_requests(self) -> bool:
@@ -68,14 +78,17 @@ class Server:
     def answer_request(self) -> None:
         self._requests_left -= 1
         viewer, *parts = self.socket.recv_multipart(zmq.NOBLOCK)
-        request = decode_request(parts[0]) if len(parts) == 1 else None
+        if len(parts) == 1 and (request := decode_request(parts[0])) is not None:
+            self._answer(viewer, request)
+
+    def _answer(self, viewer: bytes, request: Request) -> None:
         if isinstance(request, Follow):
             if viewer in self._cursors or len(self._cursors) < MAX_VIEWERS:
                 self._cursors[viewer] = min(max(0, request.after), self._newest)
                 self._catch_up(viewer)
         elif isinstance(request, TakeProfile):
             self._take_profile(request)
-        elif request is not None:
+        elif isinstance(request, SendStacks):
             if self._stacks_frame is None:
                 self._stacks_frame = frames.encode(frames.Frame(0, 0, self._read_stacks()))
             self._send(viewer, self._stacks_frame)
@@ -104,6 +117,10 @@ class Server:
             self._cursors.pop(viewer, None)
             return False
         return True
+
+    def move(self, path: Path) -> None:
+        """Its viewers stay connected."""
+        self._path = self._path.rename(path)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -2,13 +2,18 @@
 
 import hashlib
 import os
+import re
 import stat
 from pathlib import Path
 
 JOURNAL_SUFFIX = ".journal"
+COPY_SUFFIX = ".copy"  # a viewer's copy of the journal of a rank on another node
+SPAWNED_SUFFIX = ".spawned"
 SOCKET_SUFFIX = ".sock"
 TRACE_SUFFIX = ".pt.trace.json.gz"
 CRASH = "crash"  # in place of a signal's name: any of SIGSEGV, SIGBUS, SIGABRT, SIGFPE and SIGILL
+
+_NUMBERED = re.compile(r"(?:rank|\w+-\w+)-(\d{1,9})(?:\.attempt-(\d{1,9}))?\.\w+")
 
 
 def runs_folder() -> Path:
@@ -20,8 +25,29 @@ def runs_folder() -> Path:
     return Path(state, "gpuwatch")
 
 
-def journal_path(runs: Path, run_id: str, rank: int) -> Path:
-    return runs / run_id / f"rank-{rank}{JOURNAL_SUFFIX}"
+def journal_path(runs: Path, run_id: str, rank: int, attempt: int = 0) -> Path:
+    return runs / run_id / f"rank-{_numbered(rank, attempt)}{JOURNAL_SUFFIX}"
+
+
+def _numbered(rank: int, attempt: int) -> str:
+    return f"{rank}.attempt-{attempt}" if attempt else str(rank)
+
+
+def attempt_and_rank(name: str) -> tuple[int, int] | None:
+    """Of a journal or a socket, from the name of its file."""
+    found = _NUMBERED.fullmatch(name)
+    return (int(found[2] or 0), int(found[1])) if found else None
+
+
+def parent_journal(named: str) -> Path | None:
+    """`named` is a run's id and a journal's name, as a process hands them to its children."""
+    run_id, _, name = named.partition("/")
+    return runs_folder() / run_id / name if run_id.isalnum() and attempt_and_rank(name) else None
+
+
+def spawned_path(journal: Path) -> Path:
+    """An empty file, made by a child of that process once the child is a run."""
+    return journal.with_suffix(SPAWNED_SUFFIX)
 
 
 def signal_path(journal: Path, signal_name: str) -> Path:
@@ -58,8 +84,8 @@ def require_private(folder: Path) -> None:
         raise PermissionError(f"{folder} is open to other users; run chmod 700 on it")
 
 
-def socket_path(runs: Path, run_id: str, rank: int) -> Path:
-    return socket_folder() / f"{_scope(runs)}-{run_id}-{rank}{SOCKET_SUFFIX}"
+def socket_path(runs: Path, run_id: str, rank: int, attempt: int = 0) -> Path:
+    return socket_folder() / f"{scope(runs)}-{run_id}-{_numbered(rank, attempt)}{SOCKET_SUFFIX}"
 
 
 def inbox_path(socket: Path) -> Path:
@@ -69,13 +95,13 @@ def inbox_path(socket: Path) -> Path:
 
 def find_sockets(runs: Path) -> list[tuple[str, int, Path]]:
     """The run id, rank and socket of each process that records into `runs`, dead ones included."""
-    found = []
-    for path in socket_folder().glob(f"{_scope(runs)}-*-*{SOCKET_SUFFIX}"):
-        _, run_id, rank = path.stem.split("-", 2)
-        if rank.isdecimal():
-            found.append((run_id, int(rank), path))
-    return found
+    folder, prefix, found = socket_folder(), scope(runs) + "-", []
+    for name in os.listdir(folder):
+        is_ours = name.startswith(prefix) and name.endswith(SOCKET_SUFFIX)
+        if is_ours and (numbers := attempt_and_rank(name)):
+            found.append((numbers, name))
+    return [(name.split("-")[1], rank, folder / name) for (_, rank), name in sorted(found)]
 
 
-def _scope(runs: Path) -> str:
+def scope(runs: Path) -> str:
     return hashlib.blake2s(os.fsencode(runs), digest_size=4).hexdigest()

@@ -28,7 +28,22 @@ class TakeProfile(msgspec.Struct, tag="profile", frozen=True):
     memory: bool = False
 
 
-Request = Follow | SendStacks | TakeProfile
+class SendJournal(msgspec.Struct, tag="journal", frozen=True):
+    """Send the journal from this byte on, and as it grows. Only a far rank's port answers."""
+
+    offset: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+
+
+class JournalPiece(msgspec.Struct, array_like=True, frozen=True):
+    """The answer. An empty one is a sign of life."""
+
+    offset: int
+    data: bytes
+    size: int
+    is_growing: bool
+
+
+Request = Follow | SendStacks | TakeProfile | SendJournal
 
 _decoder: Final = msgspec.msgpack.Decoder(Request)
 

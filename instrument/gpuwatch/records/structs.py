@@ -4,7 +4,9 @@ Times are nanoseconds since `watch()`, on the recording process's monotonic cloc
 how a struct may change.
 """
 
-from typing import Final, Literal
+from typing import Annotated, Final, Literal
+
+import msgspec
 
 from gpuwatch.records.base import Part, Record
 from gpuwatch.records.profiles import Capture
@@ -28,6 +30,7 @@ PAUSES: Final = ("eval", "checkpoint", "compile", "profiling")
 # In `Steps.counts`: the rows before turned out not to be steps, as when the script ends its own.
 RECOUNT: Final = -1
 
+RunId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{10}\Z")]  # it names a folder
 GpuState = Literal["ok", "lost", "denied", "unresponsive"]
 RunState = Literal["running", "finished", "failed", "killed"]
 
@@ -50,6 +53,10 @@ class Start(Record, tag=1, frozen=True):
     unix_s: float
     monotonic_ns: int
     attempt: int = 0  # how often its launcher has restarted the job
+    revision: int = 0  # a process that learns its run or rank late says so again, with a higher one
+    aliases: list[str] = []  # ids printed earlier that lead here: its own, and its parent's
+    launcher: ProcessId | None = None  # if that may start it again
+    restarts_left: int = 0
 
 
 class Progress(Record, tag=2, frozen=True):

@@ -54,35 +54,16 @@ def program() -> str:
     return "python"
 
 
-def is_first_on_node() -> bool:
-    return not _under_torchrun() or os.environ.get("LOCAL_RANK", "0") == "0"
-
-
 def describe(now_ns: int) -> Start:
-    rank, world_size, founder = 0, 1, os.getpid()
-    attempt: object = time.monotonic_ns()  # a process keeps its identity through `exec`
-    if _under_torchrun():
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        founder = os.getppid()  # the agent, which every rank of this node shares
-    seed = repr((processes.identify(founder), attempt)).encode()
+    """As a run of its own."""
+    process = processes.identify(os.getpid())
+    seed = repr((process, time.monotonic_ns()))  # a process keeps its identity through `exec`
     return Start(
-        hashlib.blake2s(seed, digest_size=5).hexdigest(),
-        rank,
-        world_size,
+        hashlib.blake2s(seed.encode(), digest_size=5).hexdigest(),
+        0,
+        1,
         clean_text(socket.gethostname()),
-        processes.identify(os.getpid()),
+        process,
         time.time() - now_ns / 1e9,
         time.monotonic_ns() - now_ns,
     )
-
-
-def _under_torchrun() -> bool:
-    numbered = all(os.environ.get(name, "").isdecimal() for name in ("RANK", "WORLD_SIZE"))
-    if not numbered or "TORCHELASTIC_RUN_ID" not in os.environ:
-        return False
-    # A rank's children inherit its variables, and the agent was started without them.
-    try:
-        return b"TORCHELASTIC_RUN_ID=" not in Path(f"/proc/{os.getppid()}/environ").read_bytes()
-    except OSError:
-        return False

@@ -9,6 +9,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Final
 
 from gpuwatch import settings
+from gpuwatch.cluster.groups import Group
 from gpuwatch.notices import say
 from gpuwatch.records import places
 from gpuwatch.records.structs import AnyRecord, End, ProbeOff, Progress, Start, clean_text
@@ -18,6 +19,8 @@ from gpuwatch.timeline.scalars import ScalarBoard
 from gpuwatch.timeline.stride import StridingDetector
 
 if TYPE_CHECKING:
+    from gpuwatch.cluster.membership import Membership
+    from gpuwatch.cluster.nodes import Nodes
     from gpuwatch.publishing.publisher import Publisher
     from gpuwatch.publishing.readings import GpuClaim
     from gpuwatch.session.captures import Captures
@@ -42,7 +45,9 @@ class Session:
         self.dormant = True
         self._pid = os.getpid()
         self._earlier_exception = ending.uncaught_exception()
-        self._start: Start | None = None
+        self._group: Group | None = None
+        self._membership: Membership | None = None
+        self._nodes: Nodes | None = None
         self._program = identity.program()
 
     @property
@@ -64,15 +69,20 @@ class Session:
             return
         # Imported here, so that helpers and workers load no ZeroMQ; and on this thread, so that a
         # fork never catches one of ours holding an import lock.
+        from gpuwatch.cluster.membership import Membership
+        from gpuwatch.cluster.nodes import Nodes
         from gpuwatch.publishing import readings
         from gpuwatch.publishing.publisher import Publisher
         from gpuwatch.session.captures import Captures
 
-        start = self._start = identity.describe(self.detector.now_ns())
+        alone = identity.describe(self.detector.now_ns())
+        membership = self._membership = Membership(alone, self._program, lambda: self.name)
+        if self._group is not None:
+            membership.enter(self._group)
+        start = membership.first_start()
         publisher = Publisher(start, self.detector, self.scalars, lambda: self.name, self.turn_off)
-        claim = self.claim = readings.GpuClaim(alone=start.world_size == 1)
-        if start.rank == 0:
-            say(f"watching {self.name}; to look, run: gpuwatch {start.run_id}")
+        publisher.start_for = membership.start_for
+        claim = self.claim = readings.GpuClaim(lambda: membership.start.world_size == 1)
         self.publisher = publisher
         for off in self.off.values():
             publisher.emit(off)
@@ -85,6 +95,9 @@ class Session:
             self.signal_notes.armed,
             captures.request,
         )
+        self._nodes = Nodes(publisher)
+        self._join()
+        os.environ[settings.PARENT] = "/".join(publisher.recorder.path.parts[-2:])
         publisher.in_background(
             "hardware sampling",
             lambda: readings.sample_hardware(
@@ -92,7 +105,7 @@ class Session:
                 claim,
                 publisher.emit,
                 publisher.stopped,
-                samples_host=identity.is_first_on_node(),
+                samples_host=lambda: membership.samples_host,
                 counters=settings.is_on("GPUWATCH_GPM"),
             ),
         )
@@ -102,6 +115,21 @@ class Session:
 
             # A forked child skips `atexit`, and its exception is in flight only here.
             Finalize(None, lambda: self.finish(sys.exc_info()[1]), exitpriority=100)
+
+    def group_changed(self, group: Group | None) -> None:
+        """Only the first group counts: a script may destroy it and make another."""
+        membership = self._membership
+        if group is None and self._group is not None and membership is not None:
+            membership.group_ended()
+        elif group is not None and self._group is None:
+            self._group = group
+            if membership is not None:
+                membership.enter(group)
+                self._join()
+
+    def _join(self) -> None:
+        if self._membership and self._nodes and self.publisher and self._group:
+            self._membership.join(self.publisher, self._nodes.link)
 
     def describe_environment(self) -> None:
         if (publisher := self.publisher) is not None:
@@ -127,10 +155,12 @@ class Session:
 
     def finish(self, error: BaseException | None = None) -> None:
         publisher, self.publisher = self.publisher, None
-        if publisher is None or os.getpid() != self._pid:
+        membership = self._membership
+        if publisher is None or membership is None or os.getpid() != self._pid:
             return
         self.detector.finish()
         deadline = time.monotonic() + _EXIT_PATIENCE_S
+        membership.close(deadline - _EXIT_PATIENCE_S / 2)
         if self.captures is not None:
             self.captures.wait(_SUMMARY_PATIENCE_S)
         with contextlib.suppress(RuntimeError):  # the device may be what the job died of
@@ -138,10 +168,13 @@ class Session:
         if isinstance(self.phases.clock, DeviceClock):
             self.phases.clock.finish()
         end = ending.describe(error or self._final_error())
-        publisher.close(end, deadline)
-        if self._start is not None and self._start.rank == 0 and publisher.last_progress:
+        only_spawned = not self.phases.steps and self._group is None
+        publisher.close(end, deadline, gives_way=only_spawned)
+        if self._nodes is not None:
+            self._nodes.close(deadline)
+        if membership.speaks and publisher.last_progress and not publisher.recorder.gave_way:
             saved = publisher.recorder.working
-            say(_closing_line(self._start, publisher.last_progress, end, saved))
+            say(_closing_line(membership.start, publisher.last_progress, end, saved))
 
     def _final_error(self) -> BaseException | None:
         if (error := ending.uncaught_exception()) is not self._earlier_exception:

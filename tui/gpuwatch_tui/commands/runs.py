@@ -32,7 +32,8 @@ def run(arguments: Namespace) -> int:
     catalog = Catalog()
     entries = catalog.entries()
     if arguments.prune is not None:
-        entries = _prune(entries, arguments.prune)
+        kept = _prune([*entries, *catalog.parents], arguments.prune)
+        entries = [entry for entry in entries if entry in kept]
     for folder, reason in catalog.unreadable.items():
         print(units.printable(f"gpuwatch: cannot open {folder}: {reason}"), file=sys.stderr)
     if arguments.json:

@@ -3,7 +3,6 @@
 import contextlib
 import time
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from gpuwatch.records.requests import SendStacks
 from gpuwatch.records.structs import Stacks
@@ -12,7 +11,7 @@ from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs import objects, phrases
 from gpuwatch_tui.outputs.printing import print_json, print_lines
 from gpuwatch_tui.sources.catalog import Catalog
-from gpuwatch_tui.sources.job_socket import JobSocket, live_sockets
+from gpuwatch_tui.sources.follower import Follower
 
 _PATIENCE_S = 3.0
 _SILENT = "no answer: it is stopped, or a call is holding the GIL. py-spy dump can still look"
@@ -24,15 +23,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    catalog = Catalog()
-    folder = catalog.find_running(arguments.run)
-    addresses = live_sockets(folder.parent).get(folder.name)
-    if not addresses:
-        ended = catalog.open(str(folder))
-        if ended.state == "running":
-            raise UsageError(f"{ended.name} has no socket on this machine: ask on the job's own")
-        raise UsageError(f"{ended.name} is {ended.state}. `gpuwatch report` shows how it ended.")
-    answers = _ask(addresses)
+    folder = Catalog().find_running(arguments.run)
+    with contextlib.closing(Follower(folder)) as follower:
+        follower.poll()
+        job = follower.run
+        if not job.ranks:
+            raise UsageError(f"{folder} holds no whole record: its journal is empty or damaged")
+        if job.state != "running":
+            raise UsageError(f"{job.name} is {job.state}. `gpuwatch report` shows how it ended.")
+        if not follower.reachable:
+            raise UsageError(f"{job.name} has no socket on this machine: ask on the job's own")
+        answers = _ask(follower)
     if arguments.json:
         print_json({"ranks": [_as_object(rank, answer) for rank, answer in answers.items()]})
     else:
@@ -46,21 +47,14 @@ def run(arguments: Namespace) -> int:
     return 0 if all(answers.values()) else 1
 
 
-def _ask(addresses: dict[int, Path]) -> dict[int, Stacks | None]:
-    with contextlib.ExitStack() as stack:
-        jobs = {
-            rank: stack.enter_context(contextlib.closing(JobSocket(address)))
-            for rank, address in sorted(addresses.items())
-        }
-        for job in jobs.values():
-            job.ask(SendStacks())
-        deadline = time.monotonic() + _PATIENCE_S
-        answers: dict[int, Stacks | None] = {}
-        for rank, job in jobs.items():
-            frames = job.receive(max(0.0, deadline - time.monotonic()))
-            records = (record for frame in frames for record in frame.records)
-            answers[rank] = next((record for record in records if isinstance(record, Stacks)), None)
-        return answers
+def _ask(follower: Follower) -> dict[int, Stacks | None]:
+    asked = [follower.run.process(rank) for rank in follower.reachable]
+    follower.ask(SendStacks())
+    deadline = time.monotonic() + _PATIENCE_S
+    while any(process.answer is None for process in asked) and time.monotonic() < deadline:
+        time.sleep(0.02)
+        follower.poll()
+    return {process.rank: process.answer for process in asked}
 
 
 def _as_object(rank: int, answer: Stacks | None) -> objects.Object:

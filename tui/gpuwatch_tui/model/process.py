@@ -1,13 +1,17 @@
 """The state of one training process, as a fold over its frames."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final, Literal
+from typing import Any, Final, Literal
+
+from msgspec.structs import replace
 
 from gpuwatch.records import structs
 from gpuwatch.records.frames import Frame
 from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import AnyRecord, RunState
+from gpuwatch_tui.model.attempts import NOTHING_YET, Ending, Shift, time_between
 from gpuwatch_tui.model.profiles import Profile
 from gpuwatch_tui.model.series import Series
 from gpuwatch_tui.model.steps import StepHistory
@@ -15,6 +19,8 @@ from gpuwatch_tui.model.steps import StepHistory
 # A process on another machine can only be judged by its silence.
 _PRESUMED_DEAD_S: Final = 300.0
 _MOST_CAPTURES: Final = 256
+_RANKS_IN_FULL: Final = 16  # a larger run shares the memory of this many between its ranks
+_FEWEST_ITEMS: Final = 32
 
 
 @dataclass(frozen=True)
@@ -25,11 +31,22 @@ class Pulse:
     silent_s: float = 0.0
     cause: str | None = None  # of death
     last_stack: str | None = None
+    is_copy: bool = False  # we have only what a viewer has fetched from its node
+    awaits_restart: bool = False  # its launcher lives, and may start it again
 
 
 class Process:
+    """One rank. After a restart it is another process, and its history goes on."""
+
     def __init__(self, rank: int) -> None:
         self.rank = rank
+        self.endings: list[Ending] = []  # of its earlier attempts
+        # Its run sets these. The second gives the run's start, and its steps before an attempt.
+        self.on_joining: Callable[[], None] = lambda: None
+        self.resumption: Callable[[int], tuple[structs.Start, int] | None] = lambda _: None
+        self._as_recorded: structs.Start | None = None
+        self._shift: Shift | None = None
+        self._thinning = 1
         self.last_tick = 0
         self.missed_ticks = 0
         self.pulse = Pulse()
@@ -41,6 +58,7 @@ class Process:
         self.wandb: structs.WandbRun | None = None
         self.captures: dict[int, Capture] = {}  # the latest state of each, by ticket
         self._usual_at_capture_ns: dict[int, float | None] = {}
+        self.answer: structs.Stacks | None = None  # the latest that a viewer has asked for
         self.loaders: list[structs.Loader] = []
         self.off: dict[str, str] = {}
         self.sites: dict[int, structs.Site] = {}
@@ -53,23 +71,77 @@ class Process:
         self.stacks: Series[structs.Stacks] = Series(limit=64)
         self.scalars: Series[structs.Scalars] = Series()
         self.lines: Series[structs.Lines] = Series(structs.merge_lines, limit=1024)
-        self.gpus: defaultdict[int, Series[structs.GpuSample]] = defaultdict(Series)
+        self.gpus: defaultdict[int, Series[structs.GpuSample]] = defaultdict(
+            lambda: self._thinned(Series())
+        )
 
     def apply(self, frame: Frame) -> None:
         """Frames may come twice, from the journal and from the socket."""
+        if frame.first <= 1:
+            starts = [record for record in frame.records if isinstance(record, structs.Start)]
+            if starts:
+                self._introduce(max(starts, key=lambda start: start.revision))
+        if not frame.last and len(frame.records) == 1 and type(frame.records[0]) is structs.Stacks:
+            self.answer = frame.records[0]
         if 0 < frame.last <= self.last_tick:
             return
         overlaps = 0 < frame.first <= self.last_tick  # a thinned frame, part of which we have seen
         self.missed_ticks += max(0, frame.first - self.last_tick - 1)
         self.last_tick = max(self.last_tick, frame.last)
         for record in frame.records:
-            if not (overlaps and isinstance(record, (structs.Steps, structs.Lines))):
-                self._apply(record)
+            if isinstance(record, structs.Start):
+                self._introduce(record)
+            elif not (overlaps and isinstance(record, (structs.Steps, structs.Lines))):
+                self._apply(self._shift.apply(record) if self._shift else record)
+
+    def _introduce(self, start: structs.Start) -> None:
+        known = self._as_recorded
+        if known is None:
+            self._share_memory(start)
+        elif (start.process, start.monotonic_ns) == (known.process, known.monotonic_ns):
+            if start.revision <= known.revision:
+                return
+        elif start.attempt <= known.attempt:
+            return
+        if start.attempt and (known is None or start.monotonic_ns != known.monotonic_ns):
+            self._resume(start)
+        self._as_recorded = start
+        self._apply(self._shift.apply(start) if self._shift else start)
+        self.on_joining()
+
+    def _resume(self, start: structs.Start) -> None:
+        origin, steps = self.resumption(start.attempt) or (self.start, 0)
+        before = self.progress.latest or NOTHING_YET
+        if self.start is not None:
+            origin = self.start
+            self.endings.append(self.ending(is_over=True))
+            # A rank that was stopped has lost its last half second, and its peers have not.
+            if self.start.attempt == start.attempt - 1 and before.steps:
+                before = replace(before, steps=max(steps, before.steps))
+        if origin is not None:
+            t_ns = max(self.t_ns, time_between(origin, start))
+            queued_ns = self.job.latest.queued_ns if self.job.latest else 0
+            self._shift = Shift(t_ns, before, max(self.sites, default=-1) + 1, queued_ns or 0)
+        self.last_tick, self.end, self.pulse, self.off = 0, None, Pulse(), {}
+
+    def _share_memory(self, start: structs.Start) -> None:
+        """Rank 0 stands for the job in charts, so it keeps all its detail."""
+        if start.rank and start.world_size > _RANKS_IN_FULL:
+            self._thinning = -(-start.world_size // _RANKS_IN_FULL)
+            for series in (*vars(self).values(), *vars(self.steps).values()):
+                if isinstance(series, Series):
+                    self._thinned(series)
+
+    def _thinned(self, series: Series[Any]) -> Series[Any]:
+        series._limit = max(_FEWEST_ITEMS, series._limit // self._thinning)
+        return series
 
     def _apply(self, record: AnyRecord) -> None:
         match record:
             case structs.Progress():
                 self.progress.add(record)
+                if len(self.progress.items) == 1:
+                    self.on_joining()
             case structs.Steps():
                 self.steps.add(record)
             case structs.Lines():
@@ -145,6 +217,23 @@ class Process:
             return self.end.state
         unseen = self.pulse.status == "unknown" and self.overdue_s > _PRESUMED_DEAD_S
         return "killed" if unseen or self.pulse.status == "dead" else "running"
+
+    @property
+    def is_over(self) -> bool:
+        return self.state != "running"
+
+    def ending(self, is_over: bool = False) -> Ending:
+        """`is_over` says that a later attempt has begun, whatever we have seen of this one."""
+        start, now = self.start, self.progress.latest or NOTHING_YET
+        return Ending(
+            start.attempt if start else 0,
+            self.rank,
+            start.world_size if start else 1,
+            now.steps,
+            now.t_ns,
+            (start.unix_s if start else 0) + now.t_ns / 1e9,
+            "it stopped without a word" if is_over and not self.is_over else self.error,
+        )
 
     @property
     def error(self) -> str | None:

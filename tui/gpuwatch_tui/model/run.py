@@ -3,7 +3,8 @@
 import statistics
 from typing import Final, NamedTuple
 
-from gpuwatch.records.structs import Progress, RunState
+from gpuwatch.records.structs import Progress, RunState, Start
+from gpuwatch_tui.model.attempts import Ending, Restart, blame_order
 from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.profiles import Profile
 from gpuwatch_tui.model.steps import StepTimes
@@ -11,6 +12,7 @@ from gpuwatch_tui.model.steps import StepTimes
 _PACE_NS: Final = 10_000_000_000
 _PACE_STEPS: Final = 5
 _MOST_STEPS_SORTED: Final = 4096
+_STALE_S: Final = 3.0
 
 
 class Pace(NamedTuple):
@@ -24,16 +26,73 @@ class Run:
         self.id = run_id
         self.damaged_frames = 0
         self._processes: dict[int, Process] = {}
+        self._heard: list[Process] | None = None  # these are worked out again when a rank joins
+        self._ranks: list[Process] = []
+        self._world_size = 0
+        self._resumptions: dict[int, tuple[Start, int] | None] = {}
 
     def process(self, rank: int) -> Process:
         if rank not in self._processes:
-            self._processes = dict(sorted({**self._processes, rank: Process(rank)}.items()))
+            process = Process(rank)
+            process.on_joining, process.resumption = self._recount, self._resumption
+            self._processes[rank] = process
         return self._processes[rank]
+
+    def forget(self, rank: int) -> None:
+        self._processes.pop(rank, None)
+        self._recount()
+
+    def _recount(self) -> None:
+        self._heard = None
+
+    def _everyone(self) -> list[Process]:
+        """With the ranks that only earlier attempts had."""
+        heard = self._heard
+        if heard is None:
+            found = sorted(self._processes.items())
+            starts = [(p, p.start) for _, p in found if p.start and p.progress.latest]
+            attempt = max((start.attempt for _, start in starts), default=0)
+            current = [(p, start) for p, start in starts if start.attempt == attempt]
+            self._ranks = [p for p, _ in current]
+            self._world_size = max((start.world_size for _, start in current), default=0)
+            heard = self._heard = [p for p, _ in starts]
+        return heard
 
     @property
     def ranks(self) -> list[Process]:
-        """Those that have been heard from."""
-        return [p for p in self._processes.values() if p.start and p.progress.latest]
+        """Those that have been heard from, since the last restart if there was one."""
+        self._everyone()
+        return self._ranks
+
+    def _resumption(self, attempt: int) -> tuple[Start, int] | None:
+        if self._resumptions.get(attempt) is None:
+            start = next((p.start for p in self._everyone()), None)
+            steps = max((e.steps for e in self.endings if e.attempt < attempt), default=0)
+            self._resumptions[attempt] = None if start is None else (start, steps)
+        return self._resumptions[attempt]
+
+    @property
+    def attempt(self) -> int:
+        return self.lead.start.attempt if self.ranks and self.lead.start else 0
+
+    @property
+    def endings(self) -> list[Ending]:
+        """Of every attempt of every rank, as if the present ones ended now."""
+        return [e for p in self._everyone() for e in (*p.endings, p.ending(is_over=True))]
+
+    @property
+    def restarts(self) -> list[Restart]:
+        """Each earlier attempt that is on record, and why it ended."""
+        attempts: dict[int, list[Ending]] = {}
+        for ending in self.endings if self.attempt else ():
+            attempts.setdefault(ending.attempt, []).append(ending)
+        restarts = []
+        for attempt, endings in sorted(attempts.items())[:-1]:
+            first = min((e for e in endings if e.error), key=blame_order, default=None)
+            error = first and _of_rank(first.rank, first.error, first.world_size)
+            steps, t_ns = max(e.steps for e in endings), max(e.t_ns for e in endings)
+            restarts.append(Restart(attempt, steps, t_ns, error))
+        return restarts
 
     @property
     def lead(self) -> Process:
@@ -42,15 +101,16 @@ class Run:
 
     @property
     def name(self) -> str:
-        return self._progress(None)[0].name
+        return self.lead.progress.items[-1].name
 
     @property
     def started_unix_s(self) -> float:
-        return min(process.start.unix_s for process in self.ranks if process.start)
+        return min(process.start.unix_s for process in self._everyone() if process.start)
 
     @property
     def world_size(self) -> int:
-        return max(process.start.world_size for process in self.ranks if process.start)
+        self._everyone()
+        return self._world_size
 
     @property
     def t_ns(self) -> int:
@@ -59,29 +119,42 @@ class Run:
     @property
     def state(self) -> RunState:
         is_running = any(process.state == "running" for process in self.ranks)
-        return "running" if is_running else self.culprit.state
+        return "running" if is_running or self.awaits_restart else self.culprit.state
+
+    @property
+    def awaits_restart(self) -> bool:
+        return any(p.pulse.awaits_restart and p.error for p in self.ranks)
+
+    @property
+    def stale(self) -> list[Process]:
+        """Ranks on other machines that have fallen silent, and may only be cut off."""
+        unseen = (p for p in self.ranks if p.pulse.status == "unknown" and not p.is_over)
+        return [process for process in unseen if process.overdue_s > _STALE_S]
+
+    @property
+    def cut_short(self) -> list[Process]:
+        """Far ranks whose copies stop where the last viewer left, and not where they ended."""
+        copies = [p for p in self.ranks if p.pulse.is_copy and p.end is None and p.is_over]
+        if not copies or self.lead.state == "finished":
+            return copies
+        steps, step_s = self.steps(), (self.lead.steps.usual_ns or 0) / 1e9
+        return [p for p in copies if (steps - p.ending().steps - 1) * step_s > _STALE_S]
 
     @property
     def culprit(self) -> Process:
-        """The rank that died first, if any has. A launcher sends SIGTERM to those that are left."""
-
-        def order(process: Process) -> tuple[bool, float]:
-            started_unix_s = process.start.unix_s if process.start else 0
-            return "SIGTERM" in (process.pulse.cause or ""), started_unix_s + process.t_ns / 1e9
-
-        return min((p for p in self.ranks if p.error), key=order, default=self.lead)
+        """The rank that died first, if any has."""
+        unknown = set(self.cut_short)
+        failed = (p for p in self.ranks if p.error and p not in unknown)
+        return min(failed, key=lambda process: blame_order(process.ending()), default=self.lead)
 
     @property
     def error(self) -> str | None:
         culprit = self.culprit
-        return (
-            f"Rank {culprit.rank}: {culprit.error}"
-            if culprit.error and self.world_size > 1
-            else culprit.error
-        )
+        return _of_rank(culprit.rank, culprit.error, self.world_size)
 
     def _progress(self, t_ns: int | None) -> list[Progress]:
-        found = (p.progress.latest if t_ns is None else p.progress.at(t_ns) for p in self.ranks)
+        everyone = self._everyone()
+        found = (p.progress.latest if t_ns is None else p.progress.at(t_ns) for p in everyone)
         return [progress for progress in found if progress is not None]
 
     def steps(self, t_ns: int | None = None) -> int:
@@ -104,6 +177,11 @@ class Run:
     def pace(self, t_ns: int | None = None) -> Pace:
         """Over the whole run, or over the ten seconds before `t_ns`."""
         paces = [_pace(process, t_ns) for process in self.ranks]
+        if t_ns is None and self.attempt and (spent_ns := self.lead.steps.whole.duration_ns):
+            # Ranks may have come and gone, so their own rates do not add up to the job's.
+            wholes = [process.steps.whole for process in self._everyone()]
+            done = (sum(w.samples for w in wholes), sum(w.tokens for w in wholes))
+            paces = [Pace(done[0] * 1e9 / spent_ns, done[1] * 1e9 / spent_ns, paces[0].steps_per_s)]
         samples, tokens, steps = zip(*paces, strict=True)
         return Pace(
             None if None in samples or self.samples(t_ns) is None else sum(samples),
@@ -119,6 +197,10 @@ class Run:
         times = sorted(stretch.duration_ns / stretch.steps / 1e9 for stretch in stretches)
         single = all(stretch.steps == 1 for stretch in stretches)
         return statistics.median_low(times), times[int(len(times) * 0.99)] if single else None
+
+
+def _of_rank(rank: int, error: str | None, world_size: int) -> str | None:
+    return f"Rank {rank}: {error}" if error and world_size > 1 else error
 
 
 def _total(counts: list[int | None]) -> int | None:

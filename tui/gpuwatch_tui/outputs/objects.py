@@ -126,6 +126,7 @@ def job_figures(window: Window) -> Object:
 def report(run: Run, verdict: Verdict) -> Object:
     times, pace, lead = run.step_times(), run.pace(), run.lead
     time_s = mean_time_s(verdict.windows)
+    stale = {*run.stale, *run.cut_short}
     environment = asdict(lead.environment) if lead.environment else {}
     return {
         "run": run_heading(run),
@@ -137,10 +138,15 @@ def report(run: Run, verdict: Verdict) -> Object:
         "tokens_per_s": pace.tokens_per_s,
         "step_s": times._asdict() if times else dict.fromkeys(StepTimes._fields),
         "time_s": time_s,
+        "restarts": [
+            {"steps": restart.steps, "wall_s": restart.t_ns / 1e9, "error": restart.error}
+            for restart in run.restarts
+        ],
         "ranks": [
             {
                 "rank": window.process.rank,
                 "host": window.process.start.host if window.process.start else None,
+                "stale": window.process in stale,
                 "steps": window.last.steps,
                 "time_s": window.time_s,
                 **job_figures(window),

@@ -1,5 +1,7 @@
 """Wording that the screen and the printed outputs share."""
 
+from collections.abc import Iterator
+
 from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import PHASES, HostSample, Stack
 from gpuwatch_tui import units
@@ -10,6 +12,7 @@ from gpuwatch_tui.model.run import Pace, Run
 
 ADD_THE_LINE = "import gpuwatch; gpuwatch.watch()"
 HEALTHY = "Healthy: no bottleneck found"
+_MOST_LISTED = 3
 _ACTIVITIES = {
     "eval": "validating",
     "checkpoint": "saving a checkpoint",
@@ -100,9 +103,48 @@ def last_memory(process: Process) -> str | None:
     return f"Last memory readings: {', '.join(parts)}" if parts else None
 
 
+def _by_host(processes: list[Process]) -> Iterator[tuple[str, list[Process]]]:
+    """The few first hosts, each named with its ranks."""
+    hosts: dict[str, list[Process]] = {}
+    for process in processes:
+        hosts.setdefault(process.start.host if process.start else "", []).append(process)
+    if len(hosts) > _MOST_LISTED:
+        yield f"{len(processes):,} ranks on {len(hosts):,} nodes", processes
+        return
+    for host, found in hosts.items():
+        first, last = found[0].rank, found[-1].rank
+        ranks = f"ranks {first}–{last}" if last - first + 1 == len(found) else f"{len(found)} ranks"
+        yield f"{f'rank {first}' if first == last else ranks} on {host}", found
+
+
+def _silences(run: Run) -> Iterator[str]:
+    for who, found in _by_host(run.stale):
+        yield f"{who}: stale, last heard {units.elapsed(min(p.pulse.silent_s for p in found))} ago"
+    for who, found in _by_host(run.cut_short):
+        step = min(process.ending().steps for process in found)
+        yield f"{who}: seen only up to step {step:,}, so totals fall short. Copy the run's folders"
+
+
+def _restarts(run: Run) -> Iterator[str]:
+    if run.awaits_restart:
+        yield "its launcher may restart it"
+    restarts = run.restarts
+    if len(restarts) > _MOST_LISTED:
+        yield f"restarted {len(restarts):,} times; the last {_MOST_LISTED} follow"
+    for restart in restarts[: -_MOST_LISTED - 1 : -1]:
+        why = (restart.error or "every rank seen here had finished").splitlines()[0][:200]
+        yield f"restarted after step {restart.steps:,}. {why[0].upper()}{why[1:]}"
+    if run.attempt:
+        earlier = [ending for ending in run.endings if ending.attempt < run.attempt]
+        sizes = {ending.attempt: ending.world_size for ending in earlier}
+        if len(sizes) < run.attempt or len(earlier) < sum(sizes.values()):
+            yield "earlier attempts are not all on record here, so totals may fall short"
+
+
 def caveats(run: Run) -> list[str]:
     """What a reader must know before trusting the figures."""
-    notes = [f"{part} is off ({why})" for p in run.ranks for part, why in p.off.items()]
+    notes = [*_silences(run), *_restarts(run)]
+    notes += [f"{part} is off ({why})" for p in run.ranks for part, why in p.off.items()]
     if len(run.ranks) < run.world_size:
         notes.append(f"only {len(run.ranks)} of {run.world_size} ranks are seen here")
     for process in run.ranks:

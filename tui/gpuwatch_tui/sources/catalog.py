@@ -1,9 +1,9 @@
 """Lists the runs in a folder, and finds the one that the user means."""
 
-import contextlib
 import os
+import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from gpuwatch.records import places
 from gpuwatch.records.frames import NewerFormatError
@@ -11,9 +11,12 @@ from gpuwatch.records.journal import first_and_last_frames
 from gpuwatch.records.structs import RunState
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.sources.follower import journals, load
-from gpuwatch_tui.sources.job_socket import live_sockets
+from gpuwatch_tui.sources import folders
+from gpuwatch_tui.sources.follower import load
+from gpuwatch_tui.sources.job_socket import runs_with_sockets
 from gpuwatch_tui.sources.pulse import take_pulse
+
+_RANKS_SAMPLED: Final = 8
 
 
 class Entry(NamedTuple):
@@ -25,58 +28,87 @@ class Entry(NamedTuple):
     started_unix_s: float
     wall_s: float
     pids: dict[int, int]  # rank by pid
+    aliases: tuple[str, ...] = ()  # ids that were printed earlier, and lead here
 
 
 class Catalog:
     def __init__(self, runs: Path | None = None) -> None:
         self.runs = runs or places.runs_folder()
         self.unreadable: dict[Path, str] = {}
-        self._ended: dict[str, Entry] = {}
+        self.parents: list[Entry] = []  # left out of the entries, since they only spawned a run
+        self._seen: dict[str, tuple[int | None, Entry, folders.Journals]] = {}
 
     def entries(self) -> list[Entry]:
         """Newest first."""
-        sockets = live_sockets(self.runs)
-        names = set(sockets)
-        with contextlib.suppress(OSError):
-            names.update(os.listdir(self.runs))
-        entries = []
-        for name in names:
-            entry = self._ended.get(name) or self._read(self.runs / name, name in sockets)
-            if entry is not None:
-                entries.append(entry)
-                if entry.state != "running" and name not in sockets:
-                    self._ended[name] = entry
-        return sorted(entries, key=lambda entry: -entry.started_unix_s)
+        sockets = runs_with_sockets(self.runs)
+        by_id: dict[str, Entry] = {}
+        for name in sorted(sockets.union(folders.listing(self.runs))):
+            entry = self._entry(name, name in sockets)
+            # Copies of one run from several nodes each read as the whole of it.
+            if entry is not None and (entry.id not in by_id or name == entry.id):
+                by_id[entry.id] = entry
+        entries = sorted(by_id.values(), key=lambda entry: -entry.started_unix_s)
+        replaced = {name for e in entries if e.steps or len(e.pids) > 1 for name in e.aliases}
+        self.parents = [entry for entry in entries if entry.id in replaced and not entry.steps]
+        return [entry for entry in entries if entry not in self.parents]
+
+    def _entry(self, name: str, has_socket: bool) -> Entry | None:
+        """A folder changes when a rank joins or restarts. Until then, a few ranks can vouch that a
+        large run is still running."""
+        folder = self.runs / name
+        try:
+            changed_ns = folder.stat().st_mtime_ns
+        except OSError:
+            changed_ns = None
+        seen_ns, seen, journals = self._seen.get(name) or (None, None, {})
+        if seen is None or seen_ns != changed_ns or changed_ns is None:
+            journals = _journals(folder)
+        elif seen.state != "running":
+            return seen
+        elif len(journals) > _RANKS_SAMPLED:
+            ranks = sorted({rank for _, rank in journals})[:_RANKS_SAMPLED]
+            few = {numbers: path for numbers, path in journals.items() if numbers[1] in ranks}
+            if (now := self._read(folder, few, False)) is not None and now.state == "running":
+                steps = max(now.steps, seen.steps)
+                return seen._replace(name=now.name, steps=steps, wall_s=now.wall_s)
+        if (entry := self._read(folder, journals, has_socket)) is not None:
+            # Timestamps are coarse, so a folder that has just changed may change again unnoticed.
+            is_settled = changed_ns is not None and abs(time.time_ns() - changed_ns) > 1e9
+            self._seen[name] = (changed_ns if is_settled else None, entry, journals)
+        return entry
 
     def summary(self, folder: Path) -> Entry | None:
-        return self._read(folder, folder.name in live_sockets(folder.parent))
+        has_socket = folder.name in runs_with_sockets(folder.parent)
+        return self._read(folder, _journals(folder), has_socket)
 
-    def _read(self, folder: Path, has_socket: bool) -> Entry | None:
+    def _read(self, folder: Path, journals: folders.Journals, has_socket: bool) -> Entry | None:
         try:
-            run = _glance(folder)
+            run = _glance(folder, journals)
             if not run.ranks and has_socket:
                 run = load(folder)
+        except FileNotFoundError:  # a rank has just moved out
+            return None
         except (NewerFormatError, UsageError, OSError) as error:
             self.unreadable[folder] = str(error)
             return None
-        if not run.ranks:
+        starts = [process.start for process in run.ranks if process.start]
+        if not starts:
             return None
-        pids = {p.start.process.pid: p.rank for p in run.ranks if p.start}
-        run_id = run.lead.start.run_id if run.lead.start else run.id
         return Entry(
             folder,
-            run_id,
+            starts[0].run_id,
             run.name,
             run.state,
             run.steps(),
             run.started_unix_s,
             run.t_ns / 1e9,
-            pids,
+            {start.process.pid: start.rank for start in starts},
+            tuple({alias: None for start in starts for alias in start.aliases}),
         )
 
     def find(self, wanted: str | None) -> Path:
         """`wanted` is a name, the start of an id, or a folder. Left out, it is the newest run."""
-        if wanted and os.sep in wanted and journals(folder := _as_folder(wanted)):
+        if wanted and os.sep in wanted and _holds_a_run(folder := _as_folder(wanted)):
             return folder
         entries = self.entries()
         if not wanted:
@@ -90,9 +122,12 @@ class Catalog:
             )
         if named := [entry for entry in entries if wanted in (entry.name, entry.id)]:
             return named[0].folder
-        if journals(folder := _as_folder(wanted)):
+        if _holds_a_run(folder := _as_folder(wanted)):
             return folder
         matching = [entry.folder for entry in entries if entry.id.startswith(wanted)]
+        if not matching:  # a parent may have spawned several runs, and stands for the newest
+            matching = [e.folder for e in entries if any(a.startswith(wanted) for a in e.aliases)]
+            del matching[1:]
         matching += [folder for folder in self.unreadable if folder.name.startswith(wanted)]
         if len(matching) > 1:
             ids = ", ".join(folder.name for folder in matching[:5])
@@ -119,14 +154,23 @@ def _as_folder(text: str) -> Path:
     return path.parent if path.suffix == places.JOURNAL_SUFFIX else path
 
 
-def _glance(folder: Path) -> Run:
+def _holds_a_run(folder: Path) -> bool:
+    return bool(folders.journals_in(folder) or folders.from_other_nodes(folder, {}))
+
+
+def _journals(folder: Path) -> folders.Journals:
+    own = folders.journals_in(folder)
+    return folders.merge(own, folders.from_other_nodes(folder, own)) if own else {}
+
+
+def _glance(folder: Path, journals: folders.Journals) -> Run:
     run = Run(folder.name)
-    for rank, path in journals(folder).items():
+    for (_, rank), path in sorted(journals.items()):
         process = run.process(rank)
-        for _ in range(2):  # again if it has died, in case it said its last just before
+        for look in range(2):  # again if it has died, in case it said its last just before
             for frame in first_and_last_frames(path):
                 process.apply(frame)
-            if process.pulse.status == "dead":
+            if look:
                 break
             process.pulse = take_pulse(process, path)
             if process.pulse.status != "dead":

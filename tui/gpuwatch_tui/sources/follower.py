@@ -1,124 +1,226 @@
 """Keeps a run up to date: the past from its journals, the present from its sockets."""
 
 import contextlib
-import re
 import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Final
 
 import msgspec
 
+from gpuwatch.cluster import notes, peers
 from gpuwatch.records import places
 from gpuwatch.records.frames import Frame, NewerFormatError
 from gpuwatch.records.journal import JournalReader
 from gpuwatch.records.profiles import Outcome
-from gpuwatch.records.requests import Follow, Request
+from gpuwatch.records.requests import Request
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.sources.job_socket import JobSocket, live_sockets
-from gpuwatch_tui.sources.pulse import take_pulse
+from gpuwatch_tui.sources import folders
+from gpuwatch_tui.sources.far import FarRank
+from gpuwatch_tui.sources.feed import Feed
+from gpuwatch_tui.sources.job_socket import live_sockets
 
-_FIRST_ANSWER_S = 1.0
+_FIRST_ANSWER_S: Final = 1.0
+_CATCHING_UP_S: Final = 0.5  # of each later poll, while a far rank's history is coming
+_PORTS_OUTLIVE_S: Final = 300.0
 
 
 def journals(folder: Path) -> dict[int, Path]:
-    found = {}
-    with contextlib.suppress(OSError):
-        for path in folder.iterdir():
-            if named := re.fullmatch(rf"rank-(\d+){re.escape(places.JOURNAL_SUFFIX)}", path.name):
-                found[int(named[1])] = path
-    return found
+    """Of each rank's latest attempt. `folders.journals_in` has the earlier ones too."""
+    return {rank: path for (_, rank), path in sorted(folders.journals_in(folder).items())}
 
 
 class Follower:
-    """Whoever reads `run` on another thread holds `lock` meanwhile."""
+    """Whoever reads `run` on another thread holds `lock` meanwhile.
 
-    def __init__(self, folder: Path, lock: "threading.Lock | None" = None) -> None:
+    A run can turn out to be part of another, as its ranks meet, and is then left with no ranks.
+    With `onward`, `run` becomes that other one.
+    """
+
+    def __init__(
+        self, folder: Path, lock: "threading.Lock | None" = None, onward: bool = False
+    ) -> None:
         self.folder = folder
-        self.run = Run(folder.name)
         self._lock = lock or threading.Lock()
-        self._journals: dict[int, JournalReader] = {}
-        self._sockets: dict[int, JobSocket] = {}
+        self._onward = onward
+        self._begin(folder)
+
+    def _begin(self, home: Path) -> None:
+        self.run = Run(home.name)
+        self._home = home
+        self._feeds: dict[int, Feed] = {}
+        self._names: list[str] | None = None
+        self._journals: folders.Journals = {}
+        self._copied: folders.Journals | None = None
+        self._damaged_earlier = 0
 
     @property
     def reachable(self) -> list[int]:
         """The ranks that take requests."""
-        return [p.rank for p in self.run.ranks if p.rank in self._sockets and p.state == "running"]
+        feeds = (self._feeds.get(p.rank) for p in self.run.ranks if p.state == "running")
+        return [feed.process.rank for feed in feeds if feed and (feed.socket or feed.far)]
 
     def ask(self, request: Request, ranks: Iterable[int] | None = None) -> None:
         for rank in self.reachable if ranks is None else ranks:
-            self._sockets[rank].ask(request)
+            self._feeds[rank].ask(request)
 
     def poll(self) -> None:
-        ended = [process for process in self.run.ranks if process.end]
-        if not ended or len(ended) < self.run.world_size:
-            self._poll_ranks()
-        for process in self.run.ranks:
-            if process.state != "running":
-                self._read_late_summaries(process)
+        is_first = self._names is None
+        try:
+            self._find_journals()
+            is_new = self._find_sockets()
+            for feed in self._feeds.values():
+                if not feed.is_over:
+                    feed.read()
+            is_new |= self._find_ports()
+            self._wait(_FIRST_ANSWER_S if is_new else 0.0, is_first)
+            for rank, feed in list(self._feeds.items()):
+                feed.look()
+                if feed.has_moved:
+                    self._forget(rank)
+                elif feed.is_over:
+                    feed.close()
+                    self._read_late_summaries(feed)
+        except NewerFormatError as error:
+            raise UsageError(f"cannot open {self.folder}: {error}") from error
+        readers = (feed.reader for feed in self._feeds.values())
+        self.run.damaged_frames = self._damaged_earlier + sum(r.damaged for r in readers if r)
+        if self._onward and (home := self._successor()) is not None:
+            self.close()
+            self._begin(home)
+            self.poll()
 
-    def _read_late_summaries(self, process: Process) -> None:
+    def _find_journals(self) -> None:
+        names = folders.listing(self._home)
+        if names == self._names:
+            return
+        self._names, found = names, folders.journals_in(self._home, names)
+        if self._copied is None:
+            self._copied = folders.from_other_nodes(self._home, found)
+        earlier, self._journals = self._journals, folders.merge(found, self._copied)
+        for attempt, rank in earlier.keys() - self._journals.keys():
+            if (feed := self._feeds.get(rank)) and feed.attempt == attempt and _has_left(feed):
+                self._forget(rank)
+        # An attempt at a time, since the next counts on from where all ranks left off.
+        for attempt in sorted({attempt for attempt, _ in self._journals}):
+            ranks = sorted(rank for number, rank in self._journals if number == attempt)
+            self._finish_before(attempt)
+            for rank in ranks:
+                feed, path = self._feed(attempt, rank), self._journals[attempt, rank]
+                if feed is not None and feed.journal != path:
+                    feed.reader = JournalReader(path)
+                    feed.read()
+
+    def _finish_before(self, attempt: int) -> None:
+        for feed in self._feeds.values():
+            if feed.attempt < attempt and not feed.is_over:
+                feed.read()
+                feed.look()
+
+    def _feed(self, attempt: int, rank: int) -> Feed | None:
+        """None for an attempt that a later one has followed."""
+        feed = self._feeds.get(rank)
+        if feed is not None and feed.attempt >= attempt:
+            return feed if feed.attempt == attempt else None
+        if feed is not None:
+            feed.read()
+            feed.look()
+            feed.close()
+            self._damaged_earlier += feed.reader.damaged if feed.reader else 0
+        with self._lock:
+            self._feeds[rank] = Feed(self.run.process(rank), attempt, self._apply)
+        return self._feeds[rank]
+
+    def _forget(self, rank: int) -> None:
+        self._feeds.pop(rank).close()
+        self._names = []  # so that any earlier attempts of it are read again
+        with self._lock:
+            self.run.forget(rank)
+
+    def _find_sockets(self) -> bool:
+        known = {feed.address.name for feed in self._feeds.values() if feed.address}
+        found = live_sockets(self._home.parent, self._home.name, known).get(self._home.name, {})
+        for rank, address in found.items():
+            attempt, _ = places.attempt_and_rank(address.name) or (0, rank)
+            if (feed := self._feed(attempt, rank)) is not None and not feed.is_over:
+                feed.connect(address)
+        return bool(found)
+
+    def _find_ports(self) -> bool:
+        """Only rank 0's node has the note, and a run folder alone never leads to the network."""
+        run = self.run
+        if not run.ranks or len(self.reachable) == run.world_size:
+            return False
+        near = [p for p in run.ranks if not p.pulse.is_copy]
+        if all(time.time() - p.ending().unix_s > _PORTS_OUTLIVE_S and p.is_over for p in near):
+            return False
+        directory = notes.read(peers.note_name(self._home.parent, self._home.name), peers.Directory)
+        if directory is None:
+            return False
+        is_new = False
+        for peer in directory.peers:
+            feed = self._feed(directory.attempt, peer.rank)
+            if feed is None or feed.far or feed.socket or feed.is_over:
+                continue
+            copy = None
+            if feed.journal is None or folders.is_copy(feed.journal):
+                path = places.journal_path(Path(), run.id, peer.rank, directory.attempt)
+                copy, is_new = self._home / path.with_suffix(places.COPY_SUFFIX).name, True
+                feed.reader = feed.reader or JournalReader(copy)
+            feed.far = FarRank(peer, directory, copy)
+        return is_new
+
+    def _wait(self, patience_s: float, to_the_end: bool) -> None:
+        """For first answers; and for history, as long as it keeps coming."""
+        deadline = time.monotonic() + patience_s
+        limit = time.monotonic() + max(patience_s, _CATCHING_UP_S)
+        while waiting := [feed for feed in self._feeds.values() if feed.is_waiting]:
+            ticks = sum(feed.process.last_tick for feed in waiting)
+            for feed in waiting:
+                feed.read(0.01 if patience_s and feed is waiting[0] else 0.0)
+            if sum(feed.process.last_tick for feed in waiting) > ticks:
+                patience_s, deadline = _FIRST_ANSWER_S, time.monotonic() + _FIRST_ANSWER_S
+            if time.monotonic() >= (deadline if to_the_end else min(deadline, limit)):
+                return
+
+    def _successor(self) -> Path | None:
+        run = self.run
+        has_spawned = any(name.endswith(places.SPAWNED_SUFFIX) for name in self._names or ())
+        if run.ranks and (run.steps() or not has_spawned):
+            return None
+        return folders.successor(self._home)
+
+    def _read_late_summaries(self, feed: Feed) -> None:
+        process, folder = feed.process, feed.journal.parent if feed.journal else self._home
         for capture in list(process.captures.values()):
             if capture.state == "summarising" and capture.file:
-                path = places.outcome_path(self.folder / Path(capture.file).name)
+                path = places.outcome_path(folder / Path(capture.file).name)
                 with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
                     outcome = msgspec.msgpack.decode(path.read_bytes(), type=Outcome)
                     with self._lock:
                         process.add_capture(outcome.of(capture))
 
-    def _poll_ranks(self) -> None:
-        paths = journals(self.folder)
-        for rank, path in paths.items():
-            self._journals.setdefault(rank, JournalReader(path))
-        addresses = live_sockets(self.folder.parent).get(self.folder.name, {})
-        deadline = time.monotonic() + _FIRST_ANSWER_S
-        for rank in sorted({*self._journals, *self._sockets, *addresses}):
-            with self._lock:
-                process = self.run.process(rank)
-            self._read(process)
-            if rank in addresses and rank not in self._sockets:
-                self._connect(process, addresses[rank], deadline)
-            pulse = take_pulse(process, paths.get(rank))
-            if pulse.status == "dead":  # it may have said its last just before it went
-                self._read(process)
-            process.pulse = pulse
-        self.run.damaged_frames = sum(reader.damaged for reader in self._journals.values())
-
-    def _connect(self, process: Process, address: Path, deadline: float) -> None:
-        job = self._sockets[process.rank] = JobSocket(address)
-        # Asking for the last frame again brings an answer at once.
-        job.ask(Follow(after=max(0, process.last_tick - 1)))
-        timeout_s = max(0.0, deadline - time.monotonic())
-        while frames := job.receive(timeout_s):
-            self._apply(process, frames)
-            timeout_s = 0.02
-
-    def _read(self, process: Process) -> None:
-        if (reader := self._journals.get(process.rank)) is not None:
-            with contextlib.suppress(FileNotFoundError):  # removed in mid-run: the socket remains
-                try:
-                    self._apply(process, reader.new_frames())
-                except PermissionError as error:
-                    raise UsageError(f"cannot read {reader.path}: {error.strerror}") from error
-        if (job := self._sockets.get(process.rank)) is not None:
-            self._apply(process, job.receive())
-
     def _apply(self, process: Process, frames: Iterable[Frame]) -> None:
-        try:
-            for frame in frames:
-                with self._lock:
-                    process.apply(frame)
-                    if process.start is not None:
-                        self.run.id = process.start.run_id
-        except NewerFormatError as error:
-            raise UsageError(f"cannot open {self.folder}: {error}") from error
+        for frame in frames:
+            with self._lock:
+                process.apply(frame)
+                if process.start is not None and frame.first <= 1:
+                    self.run.id = process.start.run_id
 
     def close(self) -> None:
-        for job in self._sockets.values():
-            job.close()
-        self._sockets = {}
+        for feed in self._feeds.values():
+            feed.close()
+
+
+def _has_left(feed: Feed) -> bool:
+    """Its journal is gone. If the user has deleted that, the socket remains, or it had ended."""
+    now = feed.process.progress.latest
+    if feed.address is not None and feed.address.exists():
+        return False
+    return not feed.is_over or now is None or not now.steps
 
 
 def load(folder: Path) -> Run:

@@ -8,7 +8,9 @@ from pathlib import Path
 from gpuwatch.hardware import processes
 from gpuwatch.hardware.cgroup import oom_kills
 from gpuwatch.records import places
+from gpuwatch.records.structs import Start
 from gpuwatch_tui.model.process import Process, Pulse
+from gpuwatch_tui.sources.folders import is_copy
 
 _CRASHES = {
     "Segmentation fault": "SIGSEGV",
@@ -19,28 +21,60 @@ _CRASHES = {
     "Illegal instruction": "SIGILL",
 }
 _MOST_STACK_BYTES = 16_000
+_LONGEST_RESTART_S = 120.0
 
 
-def take_pulse(process: Process, journal: Path | None) -> Pulse:
+def take_pulse(
+    process: Process,
+    journal: Path | None,
+    heard_s: float | None = None,
+    watched_s: float = 0.0,
+    port_is_closed: bool = False,
+) -> Pulse:
+    """`heard_s` is how long ago it said something new, if it has in the last `watched_s`."""
     start = process.start
-    if start is None or process.end is not None:
+    if start is None:
         return Pulse()
-    status = processes.status(start.process)
-    if start.process.boot and start.process.boot == processes.boot_id():
-        silent_s = (time.monotonic_ns() - start.monotonic_ns - process.t_ns) / 1e9
-    else:
-        # Two machines' clocks, or the file server's, may each be off: trust the later.
-        heard = start.unix_s + process.t_ns / 1e9
-        with contextlib.suppress(OSError):
-            heard = max(heard, journal.stat().st_mtime) if journal else heard
-        silent_s = time.time() - heard
+    is_far = is_copy(journal)
+    silent_s = max(0.0, _silence_s(process, start, journal, heard_s, watched_s))
+    status = "unknown" if is_far or process.end else processes.status(start.process)
     if status in ("alive", "stopped"):
-        return Pulse(status, max(0.0, silent_s))
-    if journal is not None and (signalled := _signal(journal)) is not None:
-        return Pulse("dead", max(0.0, silent_s), *signalled)
-    return Pulse(
-        status, max(0.0, silent_s), _unseen_cause(process, journal) if status == "dead" else None
-    )
+        return Pulse(status, silent_s)
+    awaits = _awaits_restart(start, silent_s, is_far)
+    if process.end is not None:
+        return Pulse(is_copy=is_far, awaits_restart=awaits)
+    cause = stack = None
+    if is_far and port_is_closed:
+        status, cause = "dead", f"it has ended, and only its own node, {start.host}, recorded how"
+    elif not is_far and journal is not None and (signalled := _signal(journal)) is not None:
+        status, (cause, stack) = "dead", signalled
+    elif status == "dead":
+        cause = _unseen_cause(process, journal)
+    return Pulse(status, silent_s, cause, stack, is_far, awaits)
+
+
+def _silence_s(
+    process: Process, start: Start, journal: Path | None, heard_s: float | None, watched_s: float
+) -> float:
+    if start.process.boot and start.process.boot == processes.boot_id() and not is_copy(journal):
+        return (time.monotonic_ns() - start.monotonic_ns - process.t_ns) / 1e9
+    if heard_s is not None:
+        return heard_s
+    # Two machines' clocks, or the file server's, may each be off: trust the later. A copy was
+    # written by this machine.
+    heard = 0.0 if is_copy(journal) else start.unix_s + process.t_ns / 1e9
+    with contextlib.suppress(OSError):
+        heard = max(heard, journal.stat().st_mtime) if journal else heard
+    return max(watched_s, time.time() - heard) if heard else watched_s
+
+
+def _awaits_restart(start: Start, silent_s: float, is_far: bool) -> bool:
+    if start.launcher is None or is_far:
+        return False
+    status = processes.status(start.launcher)
+    if status == "unknown":
+        return start.restarts_left > 0 and silent_s < _LONGEST_RESTART_S
+    return status != "dead"
 
 
 def _signal(journal: Path) -> tuple[str, str] | None:

@@ -1,0 +1,1 @@
+"""Makes one run of a job's processes, on one node or many."""

@@ -1,0 +1,101 @@
+"""What a launcher's variables say of this process, before it has joined any group."""
+
+import os
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from gpuwatch.hardware import processes
+from gpuwatch.records.structs import ProcessId
+
+_MOST_WRAPPERS: Final = 8
+
+
+class Launch(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int | None = None
+    job: object = None  # the same in the processes of this launch, and in no others
+    is_one_job: bool = False  # even with no group: srun and mpirun also start independent tasks
+    agent: ProcessId | None = None  # the launcher, if it may start this process again
+    restarts: int = 0
+    restarts_left: int = 0
+
+
+class _Variables(NamedTuple):
+    rank: str
+    world_size: str
+    local_rank: str
+    job: tuple[str, ...]  # the first must be set
+
+
+_TORCHRUN: Final = _Variables("RANK", "WORLD_SIZE", "LOCAL_RANK", ("TORCHELASTIC_RUN_ID",))
+_OPEN_MPI: Final = _Variables(
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    ("PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri", "OMPI_MCA_orte_precondition_transports"),
+)
+_SRUN: Final = _Variables(
+    "SLURM_PROCID",
+    "SLURM_NTASKS",
+    "SLURM_LOCALID",
+    # A batch script has the others too, but is no step.
+    ("SLURM_STEP_ID", "SLURM_JOB_ID", "SLURM_CLUSTER_NAME", "SLURM_SRUN_COMM_PORT"),
+)
+_HYDRA: Final = _Variables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", ("PMI_SIZE",))
+
+
+def detect() -> Launch:
+    """The one place that knows launchers. Another, such as TF_CONFIG, is one more candidate."""
+    candidates = [_read(names) for names in (_TORCHRUN, _OPEN_MPI, _SRUN, _HYDRA)]
+    if found := [candidate for candidate in candidates if candidate is not None]:
+        return min(found, key=lambda candidate: candidate[0])[1]  # srun may have started torchrun
+    # Lightning, DeepSpeed and Ray set these. They only keep a later rank from announcing itself.
+    return Launch(_number("RANK") or _number("LOCAL_RANK") or 0)
+
+
+def _read(names: _Variables) -> tuple[int, Launch] | None:
+    """With the number of shells between the launcher and us."""
+    rank, world_size = _number(names.rank), _number(names.world_size)
+    if rank is None or not world_size or rank >= world_size or names.job[0] not in os.environ:
+        return None
+    if (found := _find_launcher(names)) is None:
+        return None
+    depth, launcher = found
+    job: object = [os.environ.get(name) for name in names.job]
+    if names in (_TORCHRUN, _HYDRA):  # their variables are the same from one job to the next
+        job = launcher
+    # A shell may run several scripts in turn, and each has the same variables.
+    launch = Launch(rank, world_size, _number(names.local_rank), None if depth else job)
+    if names is _TORCHRUN:
+        restarts = _number("TORCHELASTIC_RESTART_COUNT") or 0
+        left = max(0, (_number("TORCHELASTIC_MAX_RESTARTS") or 0) - restarts)
+        # A node that joins or leaves restarts the others, and that is not counted.
+        is_elastic = restarts or left or os.environ["TORCHELASTIC_RUN_ID"] != "none"
+        agent = launcher if is_elastic else None
+        launch = launch._replace(
+            is_one_job=True, agent=agent, restarts=restarts, restarts_left=left
+        )
+    return depth, launch
+
+
+def _find_launcher(names: _Variables) -> tuple[int, ProcessId] | None:
+    """The nearest ancestor that was started without our variables. None in a script's children,
+    which only inherit them."""
+    ours = {os.fsencode(f"{name}={os.environ[name]}") for name in (names.rank, names.job[0])}
+    pid = os.getppid()
+    for depth in range(_MOST_WRAPPERS):
+        try:
+            if not ours <= set(Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")):
+                return depth, processes.identify(pid)
+            if Path(os.readlink(f"/proc/{pid}/exe")).name.startswith("python"):
+                return None
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+        except OSError:  # it is root's, as slurmstepd is, or lies outside this container
+            return depth, processes.identify(pid or os.getpid())
+    return None
+
+
+def _number(variable: str) -> int | None:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() and len(value) < 10 else None

@@ -1,0 +1,63 @@
+"""Sees the process join a group, and carries `watch()` into the children that it spawns."""
+
+import functools
+from collections.abc import Callable
+from importlib.machinery import PathFinder
+from typing import Any, Final
+
+from gpuwatch import settings
+from gpuwatch.cluster import groups
+from gpuwatch.probes import guard
+from gpuwatch.probes.guard import guarded, uncompiled
+from gpuwatch.probes.imports import when_imported
+
+PROBE: Final = "the process group probe"
+
+
+def install(watch_child: Callable[[settings.Choices], None]) -> None:
+    when_imported(groups.MODULE, _hook_groups)
+    when_imported("multiprocessing.process", functools.partial(_bequeath, watch_child))
+
+
+@guarded(PROBE)
+def _hook_groups(c10d: Any) -> None:
+    # Not init_process_group itself, which the script may have imported by name already.
+    original = c10d._update_default_pg
+
+    @functools.wraps(original)
+    @uncompiled
+    def update(*arguments: Any, **options: Any) -> Any:
+        result = original(*arguments, **options)
+        _group_changed()
+        return result
+
+    c10d._update_default_pg = update
+    if groups.current() is not None and not groups.is_inherited():
+        _group_changed()
+
+
+@guarded(PROBE)
+def _group_changed() -> None:
+    group = groups.current()
+    guard.session.group_changed(group)
+    if group is not None and group.size > 1:
+        guard.wake()
+
+
+class _Bequest:
+    """Unpickling it in a child calls `watch_child` there."""
+
+    def __init__(self, watch_child: Callable[[settings.Choices], None]) -> None:
+        self._watch_child = watch_child
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        if PathFinder.find_spec("gpuwatch") is None:  # the child gets our path, and would fail
+            return tuple, ()
+        return self._watch_child, (guard.session.choices,)
+
+
+@guarded("the spawn probe")
+def _bequeath(watch_child: Callable[[settings.Choices], None], process: Any) -> None:
+    """A spawned child skips a `watch()` under `if __name__ == "__main__"`. But it is sent a copy
+    of this mapping, with or without torch.multiprocessing."""
+    process.current_process()._config["gpuwatch"] = _Bequest(watch_child)
