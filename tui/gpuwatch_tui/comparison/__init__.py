@@ -1,0 +1,1 @@
+"""Runs → what differs between them, and how sure that is. Pure."""

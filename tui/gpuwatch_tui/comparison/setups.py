@@ -1,0 +1,124 @@
+"""What each run was set up with, and where runs differ in that."""
+
+import re
+import shlex
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Final, NamedTuple
+
+from gpuwatch_tui import units
+from gpuwatch_tui.model.process import Process
+from gpuwatch_tui.model.run import Run
+
+Setup = dict[tuple[str, str], str]  # values by kind and name
+
+KINDS: Final = ("work", "command", "loader", "code", "versions", "environment", "hardware")
+_OPTION: Final = re.compile(r"--?[A-Za-z][^\s=]*")
+_ASSIGNMENT: Final = re.compile(r"([-+]*[A-Za-z][\w.-]*)=(.*)", re.DOTALL)
+_NEVER_THE_SAME: Final = frozenset({"SLURM_JOB_ID"})
+_BATCH_SIZE: Final = ("work", "batch size")
+_SAME_BATCH: Final = 1.05  # batches that are filled by length vary a little
+
+
+class Difference(NamedTuple):
+    kind: str
+    name: str
+    values: list[str | None]  # one for each run; None where it has no such setting
+
+
+def describe(run: Run) -> Setup:
+    lead = run.lead
+    groups: dict[str, Iterable[tuple[str, object]]] = {
+        "work": [*_batches(lead), ("ranks", run.world_size)],
+        "loader": _loader(lead),
+        "hardware": _hardware(run),
+    }
+    settings: dict[str, object] = {}
+    if lead.settings is not None:
+        settings["torch threads"] = lead.settings.threads
+        settings["anomaly detection"] = lead.settings.anomaly_detection
+        settings["cudnn.benchmark"] = lead.settings.cudnn_benchmark
+    if (environment := lead.environment) is not None:
+        groups["command"] = _arguments(environment.command)
+        groups["code"] = [("commit", environment.git_commit), ("folder", environment.directory)]
+        groups["versions"] = environment.versions.items()
+        settings |= {k: v for k, v in environment.variables.items() if k not in _NEVER_THE_SAME}
+    groups["environment"] = settings.items()
+    return {
+        (kind, name): str(value)
+        for kind, pairs in groups.items()
+        for name, value in pairs
+        if value is not None
+    }
+
+
+def _batches(process: Process) -> Iterator[tuple[str, int | None]]:
+    sizes = [s.samples / s.steps for s in process.steps.stretches.items if s.samples]
+    per_step = round(statistics.median_high(sizes)) if sizes else None
+    batch_size = process.loaders[-1].batch_size if process.loaders else None
+    yield "batch size", batch_size or per_step
+    if batch_size and per_step:
+        yield "batches a step", max(1, round(per_step / batch_size))
+
+
+def _loader(process: Process) -> Iterator[tuple[str, object]]:
+    for loader in process.loaders[-1:]:
+        for name in ("dataset", "num_workers", "prefetch_factor", "persistent_workers"):
+            yield name, getattr(loader, name)
+        yield "pin_memory", loader.pin_memory
+
+
+def _hardware(run: Run) -> Iterator[tuple[str, object]]:
+    hosts = sorted({process.start.host for process in run.ranks if process.start})
+    yield "host", ", ".join(hosts)
+    if host := next(filter(None, (process.host.latest for process in run.ranks)), None):
+        yield "CPU cores", f"{host.cores:g}"
+        yield "RAM", host.memory_total_bytes and units.size(host.memory_total_bytes)
+    if job := run.lead.job.latest:
+        yield "cores allowed", job.cores_allowed
+    latest = (series.latest for process in run.ranks for series in process.gpus.values())
+    gpus = {gpu.uuid or gpu.index: gpu for gpu in latest if gpu is not None}.values()
+    models = Counter(gpu.name or "unknown" for gpu in gpus)
+    yield "GPUs", ", ".join(f"{n} × {name}" for name, n in sorted(models.items())) or None
+    limits = sorted({round(gpu.power_limit_w) for gpu in gpus if gpu.power_limit_w})
+    yield "GPU power limit", ", ".join(f"{limit} W" for limit in limits) or None
+
+
+def _arguments(command: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each option with the words after it, so that neither their order nor `=` matters."""
+    found: defaultdict[str, list[str]] = defaultdict(list)
+    name = "program"
+    for word in command:
+        if assignment := _ASSIGNMENT.fullmatch(word):
+            found[assignment[1]].append(assignment[2])
+            name = "arguments"
+        elif _OPTION.fullmatch(word):
+            name = word
+            found.setdefault(name, [])
+        elif word.endswith(".py") and len(found["program"]) == 1 and "-m" not in found:
+            found["program"].append(word)  # even after a flag of Python's own, such as -u
+            name = "arguments"
+        else:
+            found[name].append(word)
+    for name, words in found.items():
+        yield name, shlex.join(words) or "given"
+
+
+def differences(setups: Sequence[Setup]) -> list[Difference]:
+    keys = sorted(dict.fromkeys(key for setup in setups for key in setup), key=_order)
+    found = []
+    for key in keys:
+        values = [setup.get(key) for setup in setups]
+        if key[0] == "work":  # where it is missing it is unknown, which is no difference
+            sizes = [int(value) for value in values if value]
+            differs = max(sizes) > min(sizes) * (_SAME_BATCH if key == _BATCH_SIZE else 1)
+        else:
+            differs = len(set(values)) > 1
+        if differs:
+            found.append(Difference(*key, values))
+    return found
+
+
+def _order(key: tuple[str, str]) -> int:
+    return KINDS.index(key[0])

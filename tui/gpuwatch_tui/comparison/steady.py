@@ -1,0 +1,109 @@
+"""One process's steps after its warm-up."""
+
+import itertools
+import statistics
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Sequence
+from typing import Final, Literal, NamedTuple
+
+from gpuwatch_tui.model.steps import MAX_EVENTS, WORKER_START, StepHistory, Stretch
+
+Unit = Literal["samples", "tokens", "steps"]
+
+_PLANNED: Final = ("eval", "checkpoint", "compile", WORKER_START)
+_WARM_UP_SLICES: Final = 20
+_LEAST_WARM_UP_EXCESS: Final = 0.03
+_THREE_DEVIATIONS: Final = 4.5  # in median absolute deviations
+
+
+class Slice(NamedTuple):
+    """Consecutive steps, added up."""
+
+    t_ns: int  # when the last ended
+    seconds: float
+    steps: int
+    samples: int
+    tokens: int
+
+    def rate(self, unit: Unit) -> float:
+        done: int = getattr(self, unit)
+        return done / self.seconds
+
+
+class Steady(NamedTuple):
+    warm_up: Sequence[Stretch]
+    stretches: Sequence[Stretch]
+    total: Slice
+    shares: dict[str, float]  # of the time, by phase
+
+    @property
+    def start_ns(self) -> int:
+        return self.stretches[0].t_ns - self.stretches[0].duration_ns
+
+
+def add_up(stretches: Sequence[Stretch]) -> Slice:
+    return Slice(
+        stretches[-1].t_ns,
+        sum(stretch.duration_ns for stretch in stretches) / 1e9,
+        sum(stretch.steps for stretch in stretches),
+        sum(stretch.samples for stretch in stretches),
+        sum(stretch.tokens for stretch in stretches),
+    )
+
+
+def slices(stretches: Sequence[Stretch], most: int) -> list[Slice]:
+    """With equal numbers of steps, as far as merged steps allow."""
+    if not stretches:
+        return []
+    done = list(itertools.accumulate(stretch.steps for stretch in stretches))
+    ends = {bisect_left(done, done[-1] * number / most) + 1 for number in range(1, most + 1)}
+    return [add_up(stretches[a:b]) for a, b in itertools.pairwise([0, *sorted(ends)])]
+
+
+def without_pauses(parts: Sequence[Slice], history: StepHistory, start_ns: int) -> list[Slice]:
+    """A checkpoint that falls in one part and not in the next is no noise: a repeat has it too."""
+    ends = [part.t_ns for part in parts]
+    paused_s = [0.0] * len(parts)
+    for cause in _PLANNED:
+        events = history.events.get(cause, ())
+        if len(events) < MAX_EVENTS:  # or the earliest are forgotten, and every part has many
+            for event in (each for each in events if start_ns < each.t_ns <= ends[-1]):
+                paused_s[bisect_left(ends, event.t_ns)] += event.duration_ns / 1e9
+    return [
+        part._replace(seconds=part.seconds - seconds) if seconds < part.seconds else part
+        for part, seconds in zip(parts, paused_s, strict=True)
+    ]
+
+
+def after_warm_up(history: StepHistory) -> Steady | None:
+    """None if no step was timed."""
+    stretches = history.stretches.items
+    if not stretches:
+        return None
+    warm_ns = _end_of_warm_up(stretches)
+    # Phases are known by blocks of steps. Cut at a block's edge, unless too little would be left.
+    edge = history.blocks.after(warm_ns)
+    if warm_ns and edge is not None and edge.t_ns <= stretches[len(stretches) // 2 - 1].t_ns:
+        warm_ns = edge.t_ns
+    kept = history.stretches.between(warm_ns, stretches[-1].t_ns)
+    spent: Counter[str] = Counter()
+    for block in history.blocks.between(warm_ns, stretches[-1].t_ns):
+        spent.update(block.time_ns)
+    shares = {phase: ns / spent.total() for phase, ns in spent.items() if ns > 0}
+    return Steady(stretches[: -len(kept)], kept, add_up(kept), shares)
+
+
+def _end_of_warm_up(stretches: Sequence[Stretch]) -> int:
+    """The first twentieth of the steps, and each next one that is clearly slower than the second
+    half of the run. Never more than the first half."""
+    parts = slices(stretches, _WARM_UP_SLICES)
+    if len(parts) < 2:
+        return 0
+    step_s = [part.seconds / part.steps for part in parts]
+    half = len(parts) // 2
+    usual_s = statistics.median(step_s[half:])
+    scatter_s = statistics.median(abs(each - usual_s) for each in step_s[half:])
+    limit_s = usual_s + max(_THREE_DEVIATIONS * scatter_s, _LEAST_WARM_UP_EXCESS * usual_s)
+    count = next((index for index in range(1, half) if step_s[index] <= limit_s), half)
+    return parts[count - 1].t_ns

@@ -1,0 +1,103 @@
+"""A run, boiled down to what a comparison needs, so that many fit in memory."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Final
+
+from gpuwatch.records.structs import RunState
+from gpuwatch_tui.comparison import resources, setups
+from gpuwatch_tui.comparison.distributions import student_95
+from gpuwatch_tui.comparison.inference import NORMAL_95, Measurement
+from gpuwatch_tui.comparison.steady import Slice, Unit, after_warm_up, slices, without_pauses
+from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.model.profiles import Profile
+from gpuwatch_tui.model.run import Run
+
+_PARTS: Final = 8  # few and long, so that neighbours are nearly independent
+_CURVE_POINTS: Final = 80
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Its figures leave out the warm-up."""
+
+    id: str
+    name: str
+    state: RunState
+    error: str | None
+    ranks: int
+    command: list[str] | None
+    setup: setups.Setup
+    steps: int
+    warm_up_steps: int
+    rates: dict[Unit, float]  # a second, over all ranks; those that were counted
+    shares: dict[int, dict[str, float]]  # of the time, by rank and phase
+    data_sampled: bool
+    parts: list[Slice]  # of the lead rank, as are the curves
+    warm_up_curve: list[Slice]
+    curve: list[Slice]
+    used: resources.Resources
+    profile: Profile | None
+
+    @property
+    def step_s(self) -> float:
+        return 1 / self.rates["steps"]
+
+    @property
+    def energy_per_sample_j(self) -> float | None:
+        power_w, rate = self.used.gpu_power_w, self.rates.get("samples")
+        return power_w / rate if power_w and rate else None
+
+    def within(self, unit: Unit) -> float | None:
+        """The standard deviation of the logarithm of the pace, over the parts of the run."""
+        paces = [math.log(part.rate(unit)) for part in self.parts if part.rate(unit)]
+        return statistics.stdev(paces) if len(paces) > 2 else None
+
+    def measurement(self, unit: Unit) -> Measurement:
+        within, count = self.within(unit), len(self.parts)
+        if within is not None:
+            within *= student_95(count - 1) / NORMAL_95 / math.sqrt(count)
+        return Measurement(math.log(self.rates[unit]), within)
+
+    def time_s(self, per: Unit, rank: int | None = None) -> dict[str, float]:
+        """The wall time that a step, sample or token takes, by phase. Left out, `rank` is the mean
+        over ranks."""
+        chosen = list(self.shares.values()) if rank is None else [self.shares[rank]]
+        return {
+            phase: statistics.fmean(shares.get(phase, 0) for shares in chosen) / self.rates[per]
+            for phase in dict.fromkeys(phase for shares in chosen for phase in shares)
+        }
+
+
+def measure(run: Run) -> Trial:
+    ranks = [(p, steady) for p in run.ranks if (steady := after_warm_up(p.steps)) is not None]
+    if not ranks:
+        raise UsageError(f"{run.name} ({run.id}) has no timed step, so it has no pace to compare")
+    lead, steady = ranks[0]
+    rates: dict[Unit, float] = {"steps": steady.total.rate("steps")}
+    counted: dict[Unit, int | None] = {"samples": run.samples(), "tokens": run.tokens()}
+    for unit, count in counted.items():
+        if count and steady.total.rate(unit):
+            rates[unit] = sum(each.total.rate(unit) for _, each in ranks)
+    profiles = [profile for profile in run.profiles() if profile.summary.steps]
+    warm_up_steps = sum(stretch.steps for stretch in steady.warm_up)
+    return Trial(
+        run.id,
+        run.name,
+        run.state,
+        run.error,
+        run.world_size,
+        lead.environment.command if lead.environment else None,
+        setups.describe(run),
+        steady.total.steps,
+        warm_up_steps,
+        rates,
+        {process.rank: each.shares for process, each in ranks},
+        any(p.progress.latest.data_sampled for p, _ in ranks if p.progress.latest),
+        without_pauses(slices(steady.stretches, _PARTS), lead.steps, steady.start_ns),
+        slices(steady.warm_up, math.ceil(_CURVE_POINTS * warm_up_steps / steady.total.steps)),
+        slices(steady.stretches, _CURVE_POINTS),
+        resources.used(ranks),
+        profiles[-1] if profiles else None,
+    )
