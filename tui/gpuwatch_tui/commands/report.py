@@ -4,19 +4,22 @@ from argparse import ArgumentParser, Namespace
 
 from gpuwatch_tui.commands import options
 from gpuwatch_tui.diagnosis.verdict import judge_whole
-from gpuwatch_tui.outputs import objects, report
+from gpuwatch_tui.outputs import objects, report, report_page
 from gpuwatch_tui.outputs.printing import print_json, print_lines
 from gpuwatch_tui.sources.catalog import Catalog
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_run(parser)
+    parser.add_argument("--html", metavar="FILE", help="also write a page with charts")
     options.add_json(parser)
 
 
 def run(arguments: Namespace) -> int:
     chosen = Catalog().open(arguments.run)
     verdict = judge_whole(chosen)
+    if arguments.html is not None:
+        report_page.write(arguments.html, chosen, verdict)
     if arguments.json:
         print_json(objects.report(chosen, verdict))
     else:

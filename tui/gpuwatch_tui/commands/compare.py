@@ -1,0 +1,146 @@
+"""`gpuwatch compare RUN… [--vs RUN…]`: whether a change helped, and why runs vary."""
+
+import os
+import re
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpuwatch_tui import units
+from gpuwatch_tui.commands import options
+from gpuwatch_tui.comparison.result import Comparison
+from gpuwatch_tui.comparison.trial import Trial, measure
+from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.outputs import phrases
+from gpuwatch_tui.outputs.comparing import answer, document, objects
+from gpuwatch_tui.outputs.documents import markdown, page, text
+from gpuwatch_tui.outputs.files import tell
+from gpuwatch_tui.outputs.printing import print_json, print_lines
+from gpuwatch_tui.sources.catalog import Catalog
+
+
+def _percentage(given: str) -> float:
+    try:
+        if 0 <= (value := float(given.removesuffix("%"))) < 100:
+            return value
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{given!r} is not a percentage from 0 to under 100, such as 5")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "runs",
+        metavar="RUN",
+        nargs="+",
+        help=f"{options.RUN_HELP}. A name means the newest run of that name, NAME@all every one, "
+        "and NAME@3 the newest three",
+    )
+    parser.add_argument(
+        "--vs",
+        metavar="RUN",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="the runs after the change (without it: how much the runs vary, and where)",
+    )
+    parser.add_argument(
+        "--fail-if-slower",
+        metavar="PCT",
+        type=_percentage,
+        help="exit with 1 if the verdict is `slower`, by more than PCT%% of the throughput",
+    )
+    parser.add_argument("--html", metavar="FILE", help="also write a page with charts")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--markdown", action="store_true", help="print Markdown")
+    formats.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: Namespace) -> int:
+    limit_pct = arguments.fail_if_slower
+    if limit_pct is not None and not arguments.vs:
+        raise UsageError("--fail-if-slower needs two sides: compare OLD --vs NEW")
+    chooser = _Chooser()
+    folders = [chooser.folders(side) for side in (arguments.runs, arguments.vs)]
+    comparison = Comparison(*map(chooser.trials, folders))
+    notes = [*answer.notes(comparison), *chooser.notes]
+    blocks = list(document.document(comparison, notes))
+    if arguments.html is not None:
+        subtitle = f"A comparison of {units.count(len(comparison.trials), 'run')}"
+        page.write(arguments.html, document.title(comparison), subtitle, blocks)
+    code, message = (0, None) if limit_pct is None else _gate(comparison, limit_pct)
+    try:
+        if arguments.json:
+            print_json(objects.as_object(comparison, notes))
+        else:
+            print_lines((markdown if arguments.markdown else text).lines(blocks))
+    except BrokenPipeError:
+        if not code:  # or `| head` would open the gate
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if message:
+        tell(message)
+    return code
+
+
+def _gate(comparison: Comparison, limit_pct: float) -> tuple[int, str | None]:
+    change = comparison.change
+    if change is None or change.interval is None:
+        why = "a run is too short" if change else "steps differ in size, and samples are unknown"
+        return 2, f"cannot tell whether it is slower: {why}"
+    lost_pct, worst_pct = 100 * (1 - change.ratio), 100 * (1 - change.interval[0])
+    if change.verdict == "slower" and lost_pct > limit_pct:
+        return 1, f"throughput fell by {lost_pct:.1f}%, and the limit is {limit_pct:g}%"
+    if worst_pct > limit_pct:
+        return 0, f"passed, but these runs cannot rule out a fall of {worst_pct:.0f}%"
+    return 0, None
+
+
+class _Chooser:
+    """Finds the runs of each side, and keeps what the user should know about them."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self._catalog = Catalog()
+        self._entries = self._catalog.entries()
+        self._seen: set[tuple[str, float]] = set()
+
+    def folders(self, side: Sequence[str]) -> list[Path]:
+        return [folder for wanted in side for folder in self._find(wanted)]
+
+    def _named(self, name: str) -> list[Path]:
+        """Oldest first."""
+        return [entry.folder for entry in reversed(self._entries) if entry.name == name]
+
+    def _find(self, wanted: str) -> list[Path]:
+        if not wanted:  # as from a variable that a CI script forgot to set
+            raise UsageError("a RUN is empty: give a name, the start of an id, or a folder")
+        several = re.fullmatch(r"(.+)@(all|[1-9][0-9]{0,8})", wanted, re.DOTALL)
+        if several and not self._named(wanted) and not os.path.isdir(wanted):
+            name, count = several.groups()
+            if not (found := self._named(name)):
+                raise UsageError(f"no run is called '{name}'. `gpuwatch runs` lists them.")
+            if count != "all" and len(found) < int(count):
+                raise UsageError(f"'{name}' has only {units.count(len(found), 'run')}, not {count}")
+            return found if count == "all" else found[-int(count) :]
+        if (total := len(self._named(wanted))) > 1:
+            self.notes.append(
+                f"'{wanted}' means the newest of {total} runs of that name. For all of them, "
+                f"write {wanted}@all"
+            )
+        return [self._catalog.find(wanted)]
+
+    def trials(self, folders: Sequence[Path]) -> list[Trial]:
+        trials = []
+        for folder in folders:
+            loaded = self._catalog.open(str(folder))
+            if (identity := (loaded.id, loaded.started_unix_s)) in self._seen:
+                raise UsageError(
+                    f"run {loaded.id} is given twice. A name means its newest run; NAME@all means "
+                    "every one."
+                )
+            self._seen.add(identity)
+            self.notes += [f"Run {len(self._seen)}: {note}" for note in phrases.caveats(loaded)]
+            trials.append(measure(loaded))
+        return trials

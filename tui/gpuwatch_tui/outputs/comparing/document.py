@@ -1,0 +1,206 @@
+"""A comparison as a document."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+from gpuwatch_tui import units
+from gpuwatch_tui.comparison.breakdown import Move
+from gpuwatch_tui.comparison.result import Comparison
+from gpuwatch_tui.comparison.steady import Slice
+from gpuwatch_tui.comparison.trial import Trial
+from gpuwatch_tui.outputs.comparing.answer import (
+    answer,
+    short_time,
+    side_name,
+    side_values,
+    spread,
+)
+from gpuwatch_tui.outputs.documents import blocks
+from gpuwatch_tui.outputs.documents.blocks import Bar, Block, Heading, Line, Remark, Table
+from gpuwatch_tui.outputs.printing import clipped
+
+_SMALLEST_SHOWN: Final = 0.005  # of the whole, in a table of times
+_LONGEST_VALUE: Final = 240
+_MOST_PHASE_COLUMNS: Final = 5
+
+
+def title(comparison: Comparison) -> str:
+    if not comparison.after:
+        return side_name(comparison.before)
+    before, after = side_name(comparison.before), side_name(comparison.after)
+    return before if before == after else f"{before} → {after}"
+
+
+def document(comparison: Comparison, notes: Sequence[str]) -> Iterator[Block]:
+    yield answer(comparison)
+    if (change := comparison.change) and change.interval:
+        caption = "Throughput after, over throughput before, with its 95% interval"
+        yield blocks.IntervalChart(caption, change.ratio, change.interval)
+    yield from _time(comparison)
+    yield from _families(comparison)
+    yield from _differences(comparison)
+    yield from _runs(comparison)
+    yield Heading("Commands")
+    yield from _commands(comparison)
+    if notes:
+        yield Heading("Notes")
+        yield from (Remark(note.rstrip(".") + ".") for note in notes)
+
+
+def _sides(comparison: Comparison) -> list[str]:
+    before = "before" if comparison.after else ""
+    return [before] * len(comparison.before) + ["after"] * len(comparison.after)
+
+
+def _labels(comparison: Comparison) -> list[str]:
+    pairs = zip(_sides(comparison), comparison.trials, strict=True)
+    return [f"{n} {side or trial.name}" for n, (side, trial) in enumerate(pairs, 1)]
+
+
+def _time(comparison: Comparison) -> Iterator[Block]:
+    trials, one = comparison.trials, comparison.per[:-1]
+    times = [trial.time_s(comparison.per) for trial in trials]
+    estimated = "data" if any(trial.data_sampled for trial in trials) else None
+    yield Heading(f"Time for a {one}, by phase")
+    bars = [
+        Bar(label, parts, short_time(sum(parts.values())))
+        for label, parts in zip(_labels(comparison), times, strict=True)
+    ]
+    yield blocks.BarChart("Each run, after its warm-up", bars, short_time)
+    if comparison.after:
+        yield _moves("phase", comparison.phases, estimated)
+        return
+    names = dict.fromkeys(name for parts in times for name in parts)
+    ranked = sorted(names, key=lambda name: -max(t.get(name, 0) / sum(t.values()) for t in times))
+    shown = ranked[:_MOST_PHASE_COLUMNS]
+    rows = [
+        (
+            str(number),
+            bar.text,
+            spread(trial.within(comparison.unit)),
+            *("~" * (name == estimated) + short_time(bar.parts.get(name, 0)) for name in shown),
+        )
+        for number, (trial, bar) in enumerate(zip(trials, bars, strict=True), 1)
+    ]
+    header = ("#", "in all", "varies", *(clipped(name, 13) for name in shown))
+    yield Table(header, rows, "<" + ">" * (len(header) - 1), elastic=[0])
+    yield Remark('"varies" is the spread of the pace within that run.')
+
+
+def _moves(kind: str, moves: Sequence[Move], estimated: str | None = None) -> Table:
+    total = Move("in all", sum(m.before_s for m in moves), sum(m.after_s for m in moves))
+    rows = [
+        (
+            name,
+            "~" * (name == estimated) + short_time(before_s),
+            "~" * (name == estimated) + short_time(after_s),
+            ("-" if after_s < before_s else "+") + short_time(round(abs(after_s - before_s), 12)),
+            f"{round(100 * (after_s / before_s - 1)):+,}%" if before_s else "new",
+        )
+        for name, before_s, after_s in (*moves, total)
+        if max(before_s / total.before_s, after_s / total.after_s) >= _SMALLEST_SHOWN
+    ]
+    return Table((kind, "before", "after", "change", ""), rows, "<>>>>", elastic=[0])
+
+
+def _families(comparison: Comparison) -> Iterator[Block]:
+    if not comparison.after:
+        return
+    if not comparison.families:
+        yield Remark(
+            "Operator families need a profile of each side, on the same kind of device. "
+            "GPUWATCH_PROFILE=1 takes one."
+        )
+        return
+    on_gpu = any(trial.profile and trial.profile.summary.gpu for trial in comparison.trials)
+    where = "GPU" if on_gpu else "CPU"
+    yield Heading(f"{where} time for a {comparison.per[:-1]}, by operator family")
+    yield _moves("family", comparison.families)
+    yield Remark("From each run's last profile: a few steps, which the profiler slows.")
+
+
+def _differences(comparison: Comparison) -> Iterator[Block]:
+    if not comparison.differences:
+        return
+    yield Heading("What differs")
+    rows: list[tuple[str, ...]] = []
+    for found in comparison.differences:
+        if comparison.after:
+            values = [clipped(value, _LONGEST_VALUE) for value in side_values(found, comparison)]
+            rows.append((found.kind, found.name, *values))
+            continue
+        for place, value in enumerate(dict.fromkeys(found.values)):
+            runs = ", ".join(str(n) for n, each in enumerate(found.values, 1) if each == value)
+            lead = ("", "") if place else (found.kind, found.name)
+            rows.append(
+                (*lead, units.DASH if value is None else clipped(value, _LONGEST_VALUE), runs)
+            )
+    columns = ("before", "after") if comparison.after else ("value", "runs")
+    yield Table(("kind", "setting", *columns), rows, "<<<<", elastic=[1, 2, 3], wraps=True)
+
+
+def _runs(comparison: Comparison) -> Iterator[Block]:
+    trials, unit = comparison.trials, comparison.unit
+    yield Heading("Runs")
+    yield blocks.LineCharts([_pace_chart(comparison)])
+    columns = {
+        "#": [str(number) for number in range(1, len(trials) + 1)],
+        "run": [
+            f"{side}: {trial.name}" if side else trial.name
+            for side, trial in zip(_sides(comparison), trials, strict=True)
+        ],
+        f"{unit}/s": [units.number(trial.rates[unit]) for trial in trials],
+    }
+    if any(trial.ranks > 1 for trial in trials):
+        columns["ranks"] = [str(trial.ranks) for trial in trials]
+    if any(scaling := [comparison.scaling_efficiency(trial) for trial in trials]):
+        columns["scaling"] = list(map(units.percent, scaling))
+    for trial in trials:
+        for name, text in _used(trial).items():
+            columns.setdefault(name, []).append(text)
+    rows = list(zip(*columns.values(), strict=True))
+    yield Table(list(columns), rows, "<<" + ">" * (len(columns) - 2), elastic=[1])
+    yield Remark(
+        "Means after warm-up. CPU, in cores, and RAM are the job's; net is its hosts'. GPU figures "
+        "are for one GPU, and energy is that of all the job's GPUs."
+    )
+
+
+def _used(trial: Trial) -> dict[str, str]:
+    used, energy_j = trial.used, trial.energy_per_sample_j
+    return {
+        "CPU": units.DASH if used.cores_busy is None else f"{used.cores_busy:.1f}",
+        "RAM": units.size(used.memory_bytes),
+        "net": units.byte_rate(used.net_bytes_per_s),
+        "GPU": units.with_unit(used.gpu_utilization_pct, "%"),
+        "GPU mem": units.size(used.gpu_memory_bytes),
+        "J/sample": "~" * bool(energy_j and used.energy_estimated) + units.number(energy_j),
+    }
+
+
+def _pace_chart(comparison: Comparison) -> blocks.LineChart:
+    unit, lines, warm_ups = comparison.unit, [], []
+
+    def points(trial: Trial, curve: Sequence[Slice]) -> list[tuple[float, float]]:
+        # The curve is one rank's, and is scaled to the whole job's.
+        own = sum(getattr(part, unit) for part in trial.curve) / sum(p.seconds for p in trial.curve)
+        return [(part.t_ns / 1e9, part.rate(unit) * trial.rates[unit] / own) for part in curve]
+
+    named = zip(comparison.trials, _sides(comparison), _labels(comparison), strict=True)
+    for number, (trial, side, label) in enumerate(named):
+        colour = int(side == "after") if side else number
+        lines.append(Line(side or clipped(label, 30), colour, points(trial, trial.curve)))
+        warm_up = points(trial, [*trial.warm_up_curve, trial.curve[0]])
+        warm_ups.append(Line("warm-up, left out", colour, warm_up, dashed=True))
+    end_s = max(trial.curve[-1].t_ns for trial in comparison.trials) / 1e9
+    return blocks.LineChart(f"Throughput, in {unit} a second", [*lines, *warm_ups], end_s)
+
+
+def _commands(comparison: Comparison) -> Iterator[Block]:
+    numbers: dict[str, list[str]] = {}
+    for number, trial in enumerate(comparison.trials, 1):
+        command = shlex.join(trial.command) if trial.command else units.DASH
+        numbers.setdefault(command, []).append(f"{number} ({trial.id})")
+    for command, runs in numbers.items():
+        yield blocks.Listing(f"Run{'s' * (len(runs) > 1)} {', '.join(runs)}", command)

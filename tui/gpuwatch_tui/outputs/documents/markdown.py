@@ -1,0 +1,39 @@
+"""A document as GitHub's Markdown, for a pull request or a CI job's summary."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Final
+
+from gpuwatch_tui.outputs.documents.blocks import Answer, Block, Heading, Listing, Remark, Table
+from gpuwatch_tui.units import printable
+
+# Markup anywhere; what would start a list; and what would be turned into a link.
+_ACTIVE: Final = re.compile(r"[\\`*_\[\]<>|&~#$@]|^[-+](?= )|(?<=\d)[.)](?= )|:(?=\S)|(?<=www)\.")
+
+
+def _escaped(text: str) -> str:
+    return _ACTIVE.sub(r"\\\g<0>", printable(text).strip())
+
+
+def lines(blocks: Iterable[Block]) -> Iterator[str]:
+    for number, paragraph in enumerate(filter(None, map(_paragraph, blocks))):
+        yield from ["", *paragraph] if number else paragraph
+
+
+def _paragraph(block: Block) -> list[str]:
+    match block:
+        case Answer():
+            details = [f"- {_escaped(text)}" for text in (*block.details, *block.evidence)]
+            return [f"**{_escaped(block.headline)}**", "", *details]
+        case Heading():
+            return [f"### {_escaped(block.text)}"]
+        case Remark():
+            return [_escaped(block.text)]
+        case Listing():
+            fence = "```" + max(re.findall("`+", block.text), key=len, default="")
+            return [_escaped(block.label), "", fence, *block.text.splitlines(), fence]
+        case Table():
+            rule = ["---" if side == "<" else "---:" for side in block.align]
+            header, *rows = (list(map(_escaped, row)) for row in (block.header, *block.rows))
+            return [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]
+    return []
