@@ -1,0 +1,1 @@
+"""Streams a run's journals into tables and timelines, in bounded memory."""
