@@ -229,6 +229,21 @@ def test_the_table_for_a_fair_benchmark(bench):
     assert row in bench.compare("one", "four", "--markdown")
 
 
+def test_a_restarted_run_is_measured_from_its_last_restart(bench):
+    Simulated([2] * 100, [PHASES_MS] * 4).save(bench.runs)
+    Simulated([9] * 8 + [1] * 92, [PHASES_MS] * 2, attempt=1).save(bench.runs)
+    found = bench.json("job")
+    assert (found["runs"][0]["ranks"], found["runs"][0]["samples_per_s"]) == (2, pytest.approx(640))
+    assert "Run 1 is measured from its last restart on" in found["notes"]
+
+
+def test_a_missing_node_is_no_slowdown(bench):
+    bench.add("whole", ranks=[PHASES_MS] * 2)
+    (bench.runs / bench.add("part", ranks=[PHASES_MS] * 2) / "rank-1.journal").unlink()
+    assert bench.json("whole", "--vs", "part")["throughput_ratio"] == pytest.approx(1)
+    assert "~640" in bench.text("whole", "--vs", "part")
+
+
 def test_a_name_means_its_newest_run_and_says_so(bench):
     ids = [bench.add("exp") for _ in range(3)]
     odd = bench.add("exp@1")

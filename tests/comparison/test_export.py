@@ -4,7 +4,7 @@ import json
 import math
 import sys
 import tracemalloc
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pyarrow.parquet
@@ -95,6 +95,26 @@ def test_the_timeline_has_each_rank_with_spans_that_never_overlap(box):
     assert [len(track) for track in tracks.values()] == [100, 400, 100, 400]
     for track in tracks.values():
         assert [e["ts"] + e["dur"] for e in track] == [*(e["ts"] for e in track[1:]), 10e6]
+
+
+def test_every_attempt_and_every_node_is_exported(box):
+    for attempt in (0, 1):
+        run_id = Simulated([1] * 10, [PHASES_MS] * 2, attempt=attempt).save(box.folder / "nodes/a")
+    near, far = box.folder / "nodes/a" / run_id, box.folder / "nodes/b" / run_id
+    far.mkdir(parents=True)
+    for journal in near.glob("rank-1*"):
+        journal.rename(far / journal.name)
+    counted = Counter((row["attempt"], row["rank"]) for row in exported(box, "./nodes"))
+    assert (counted, box.stderr) == ({(0, 0): 10, (0, 1): 10, (1, 0): 10, (1, 1): 10}, "")
+    assert len(exported(box, str(near))) == 20
+    assert "only 1 of 2 ranks" in box.stderr
+
+
+def test_a_frame_that_a_copy_holds_twice_is_exported_once(box):
+    journal = box.runs / Simulated().save(box.runs) / "rank-0.journal"
+    journal.with_suffix(".copy").write_bytes(journal.read_bytes() * 2)
+    journal.unlink()
+    assert [row["step"] for row in exported(box)] == list(range(1, 101))
 
 
 def test_every_step_of_a_long_run_is_streamed(box, monkeypatch):

@@ -2,7 +2,9 @@
 
 import math
 
-from gpuwatch.records import frames, structs
+from msgspec.structs import replace
+
+from gpuwatch.records import frames, places, structs
 from gpuwatch.records.journal import JournalWriter
 from gpuwatch_tui.model.run import Run
 
@@ -32,16 +34,18 @@ class Simulated:
         tokens=None,
         name="job",
         number=0,
+        attempt=0,
         records=(),
         readings=lambda rank, t_ns: (),
     ):
         self.run = Run(f"{number:010}")
-        self.frames = {}
+        self.attempt, self.frames = attempt, {}
         for rank, phases_ms in enumerate(ranks):
             elsewhere = structs.ProcessId(4242, 1, "another boot", "")
             start = structs.Start(
                 self.run.id, rank, len(ranks), "node-1", elsewhere, 1e9 + number, 0
             )
+            start = replace(start, attempt=attempt, monotonic_ns=attempt * 10**12)
             ticks, totals = [[start, *records]], dict.fromkeys(phases_ms, 0)
             for first in range(0, len(factors), 10):
                 part, start_ns = factors[first : first + 10], sum(totals.values())
@@ -61,6 +65,6 @@ class Simulated:
 
     def save(self, runs):
         for rank, recorded in self.frames.items():
-            writer = JournalWriter(runs / self.run.id / f"rank-{rank}.journal")
+            writer = JournalWriter(places.journal_path(runs, self.run.id, rank, self.attempt))
             writer.append(b"".join(map(frames.encode, recorded)))
         return self.run.id

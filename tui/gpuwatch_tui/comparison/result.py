@@ -109,8 +109,8 @@ class Comparison:
         if len(counts) == 1 or self.unit == "steps":
             return None
         smallest = [each for each in self.trials if each.ranks == min(counts)]
-        base = statistics.geometric_mean(t.rates[self.unit] / len(t.shares) for t in smallest)
-        return trial.rates[self.unit] / len(trial.shares) / base
+        base = statistics.geometric_mean(t.rates[self.unit] / t.ranks for t in smallest)
+        return trial.rates[self.unit] / trial.ranks / base
 
     def _measured(self, side: Sequence[Trial]) -> list[inference.Measurement]:
         return [trial.measurement(self.unit) for trial in side]

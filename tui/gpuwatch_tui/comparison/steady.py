@@ -76,15 +76,19 @@ def without_pauses(parts: Sequence[Slice], history: StepHistory, start_ns: int) 
     ]
 
 
-def after_warm_up(history: StepHistory) -> Steady | None:
-    """None if no step was timed."""
-    stretches = history.stretches.items
+def after_warm_up(history: StepHistory, since_ns: int) -> Steady | None:
+    """None if no step was timed since then."""
+    stretches = history.stretches.between(since_ns, history.whole.t_ns)
     if not stretches:
         return None
-    warm_ns = _end_of_warm_up(stretches)
+    warm_ns = _end_of_warm_up(stretches) or since_ns
     # Phases are known by blocks of steps. Cut at a block's edge, unless too little would be left.
     edge = history.blocks.after(warm_ns)
-    if warm_ns and edge is not None and edge.t_ns <= stretches[len(stretches) // 2 - 1].t_ns:
+    if (
+        warm_ns > since_ns
+        and edge is not None
+        and edge.t_ns <= stretches[len(stretches) // 2 - 1].t_ns
+    ):
         warm_ns = edge.t_ns
     kept = history.stretches.between(warm_ns, stretches[-1].t_ns)
     spent: Counter[str] = Counter()

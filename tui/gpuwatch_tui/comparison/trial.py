@@ -27,6 +27,7 @@ class Trial:
     state: RunState
     error: str | None
     ranks: int
+    restarted: bool
     command: list[str] | None
     setup: setups.Setup
     steps: int
@@ -45,9 +46,13 @@ class Trial:
         return 1 / self.rates["steps"]
 
     @property
+    def lacks_ranks(self) -> bool:
+        return len(self.shares) < self.ranks
+
+    @property
     def energy_per_sample_j(self) -> float | None:
         power_w, rate = self.used.gpu_power_w, self.rates.get("samples")
-        return power_w / rate if power_w and rate else None
+        return power_w / (rate * len(self.shares) / self.ranks) if power_w and rate else None
 
     def within(self, unit: Unit) -> float | None:
         """The standard deviation of the logarithm of the pace, over the parts of the run."""
@@ -71,15 +76,19 @@ class Trial:
 
 
 def measure(run: Run) -> Trial:
-    ranks = [(p, steady) for p in run.ranks if (steady := after_warm_up(p.steps)) is not None]
+    # A restart brings another warm-up, and maybe another number of ranks.
+    since = ((p, p.endings[-1].t_ns if p.endings else 0) for p in run.ranks)
+    ranks = [(p, steady) for p, ns in since if (steady := after_warm_up(p.steps, ns)) is not None]
     if not ranks:
-        raise UsageError(f"{run.name} ({run.id}) has no timed step, so it has no pace to compare")
+        when = " since its last restart" if run.attempt else ""
+        raise UsageError(f"{run.name} ({run.id}) has no timed step{when}: no pace to compare")
     lead, steady = ranks[0]
     rates: dict[Unit, float] = {"steps": steady.total.rate("steps")}
     counted: dict[Unit, int | None] = {"samples": run.samples(), "tokens": run.tokens()}
     for unit, count in counted.items():
         if count and steady.total.rate(unit):
-            rates[unit] = sum(each.total.rate(unit) for _, each in ranks)
+            # Ranks that are not seen count as these do, or a missing node would read as a slowdown.
+            rates[unit] = run.world_size * statistics.fmean(s.total.rate(unit) for _, s in ranks)
     profiles = [profile for profile in run.profiles() if profile.summary.steps]
     warm_up_steps = sum(stretch.steps for stretch in steady.warm_up)
     return Trial(
@@ -88,6 +97,7 @@ def measure(run: Run) -> Trial:
         run.state,
         run.error,
         run.world_size,
+        run.attempt > 0,
         lead.environment.command if lead.environment else None,
         setups.describe(run),
         steady.total.steps,

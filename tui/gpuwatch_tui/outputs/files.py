@@ -22,7 +22,7 @@ def whole_file(name: str) -> Iterator[BinaryIO]:
         raise UsageError("the name of the file to write is empty")
     given = Path(os.path.expanduser(name))
     target = Path(os.path.realpath(given))
-    if target.suffix == places.JOURNAL_SUFFIX:
+    if target.suffix in (places.JOURNAL_SUFFIX, places.COPY_SUFFIX):
         raise UsageError(f"cannot write {name}: that is the name of a recording")
     try:
         if name.endswith(os.sep):

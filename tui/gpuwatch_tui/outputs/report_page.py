@@ -178,13 +178,17 @@ def _hardware(run: Run, verdict: Verdict) -> Iterator[Block]:
     job = run.lead.job.items
     host = next((process.host.items for process in run.ranks if process.host.items), [])
     ours = "the job" if len(run.ranks) == 1 else f"rank {run.lead.rank}"
-    series = (each.items for process in run.ranks for each in process.gpus.values())
-    gpus = list({items[-1].uuid or items[-1].index: items for items in series if items}.values())
+    series = ((p, each.items) for p in run.ranks for each in p.gpus.values() if each.items)
+    many_hosts = len({process.start.host for process in run.ranks if process.start}) > 1
+    gpus = {
+        f"GPU {items[-1].index}" + (f" on {p.start.host}" if p.start and many_hosts else ""): items
+        for p, items in series
+    }
 
     def of_gpus(field: str, unit: float = 1) -> list[Line]:
         return [
-            Line(f"GPU {gpu[-1].index}", number, _points(gpu, lambda s: getattr(s, field), unit))
-            for number, gpu in enumerate(gpus[:_MOST_LINES])
+            Line(label, number, _points(gpu, lambda s: getattr(s, field), unit))
+            for number, (label, gpu) in enumerate(list(gpus.items())[:_MOST_LINES])
         ]
 
     drawn = {

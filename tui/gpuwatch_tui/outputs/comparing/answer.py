@@ -177,6 +177,13 @@ def notes(comparison: Comparison) -> Iterator[str]:
             yield f"Run {number} is still running"
         elif trial.state != "finished":
             yield f"Run {number} did not finish: {clipped(trial.error or trial.state, 200)}"
+        if trial.restarted:
+            yield f"Run {number} is measured from its last restart on"
+        if trial.lacks_ranks:
+            yield (
+                f"Run {number}'s throughput is estimated from {len(trial.shares)} of its "
+                f"{trial.ranks} ranks. Its CPU, RAM and net are theirs alone"
+            )
     if comparison.unit == "steps" and comparison.is_measurable:
         yield f"Steps are compared, which is fair only at one batch size. {_COUNT_SAMPLES}"
     if comparison.change is None:

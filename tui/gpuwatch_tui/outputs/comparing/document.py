@@ -150,7 +150,7 @@ def _runs(comparison: Comparison) -> Iterator[Block]:
             f"{side}: {trial.name}" if side else trial.name
             for side, trial in zip(_sides(comparison), trials, strict=True)
         ],
-        f"{unit}/s": [units.number(trial.rates[unit]) for trial in trials],
+        f"{unit}/s": ["~" * t.lacks_ranks + units.number(t.rates[unit]) for t in trials],
     }
     if any(trial.ranks > 1 for trial in trials):
         columns["ranks"] = [str(trial.ranks) for trial in trials]

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from gpuwatch.records.frames import NewerFormatError
+from gpuwatch.records.frames import Frame, NewerFormatError
 from gpuwatch.records.journal import JournalReader
 from gpuwatch.records.structs import RECOUNT, AnyRecord, Progress, Start, Steps
 from gpuwatch_tui.errors import UsageError
-from gpuwatch_tui.sources.follower import journals
+from gpuwatch_tui.sources import folders
 
 
 class Row(NamedTuple):
@@ -39,7 +39,8 @@ class Journal:
         for record in self.records():
             length += 1
             if isinstance(record, Start):
-                self.start = record
+                if self.start is None or record.revision > self.start.revision:
+                    self.start = record
             elif isinstance(record, Progress):
                 self.last = record
                 self.is_thinned |= record.journal_period_ns > 0
@@ -53,8 +54,7 @@ class Journal:
     def records(self) -> Iterator[AnyRecord]:
         reader = JournalReader(self._path)
         try:
-            found = (record for frame in reader.new_frames() for record in frame.records)
-            yield from itertools.islice(found, self._length)
+            yield from itertools.islice(_each_once(reader.new_frames()), self._length)
         except NewerFormatError as error:
             raise UsageError(f"cannot open {self._path.parent}: {error}") from error
         except OSError as error:
@@ -89,12 +89,24 @@ class Journal:
                 start_ns += sum(times)
 
 
+def _each_once(frames: Iterator[Frame]) -> Iterator[AnyRecord]:
+    """A viewer's copy of a far rank's journal may hold a frame twice."""
+    last_tick = 0
+    for frame in frames:
+        if not 0 < frame.last <= last_tick:
+            overlaps = 0 < frame.first <= last_tick
+            last_tick = max(last_tick, frame.last)
+            yield from (r for r in frame.records if not (overlaps and isinstance(r, Steps)))
+
+
 Started = list[tuple[Start, Journal]]
 
 
 def read(folder: Path) -> tuple[Started, list[str]]:
     """The run's journals, and what a reader of their rows should know."""
-    every = [Journal(path) for path in journals(folder).values()]
+    own = folders.journals_in(folder)
+    paths = folders.merge(own, folders.from_other_nodes(folder, own))
+    every = [Journal(path) for _, path in sorted(paths.items())]
     if not every:
         raise UsageError(f"{folder} holds no journal, and an export is made from those")
     started = [(journal.start, journal) for journal in every if journal.start is not None]
@@ -105,4 +117,9 @@ def read(folder: Path) -> tuple[Started, list[str]]:
         notes.append("part of the journal is damaged, and its rows are missing")
     if any(journal.is_thinned for journal in every):
         notes.append("the journal was thinned to fit its budget, so later rows hold several steps")
-    return sorted(started, key=lambda pair: (pair[0].attempt, pair[0].rank)), notes
+    last, _ = started[-1]
+    if (seen := sum(start.attempt == last.attempt for start, _ in started)) < last.world_size:
+        notes.append(f"only {seen} of {last.world_size} ranks are seen here")
+    if any(map(folders.is_copy, paths.values())):
+        notes.append("ranks on other nodes go only as far as a viewer has fetched them")
+    return started, notes
