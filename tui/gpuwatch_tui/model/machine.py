@@ -1,4 +1,4 @@
-"""The viewer's own machine: every GPU, its processes, and the host."""
+"""The machine on show: every GPU, its processes, and the host."""
 
 from collections import defaultdict
 from typing import Final, NamedTuple
@@ -29,6 +29,7 @@ class Machine:
     def __init__(self, name: str, boot: str) -> None:
         self.name = name
         self.boot = boot
+        self.behind_s = 0.0  # how old all that comes from it is, when it is across a link
         self.gpu_error: str | None = None
         self.gpus: defaultdict[int, Series[GpuSample]] = defaultdict(Series)
         self.host: Series[HostSample] = Series()

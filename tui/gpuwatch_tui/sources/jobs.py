@@ -23,6 +23,10 @@ class Jobs:
         self._verdicts: dict[Path, Verdict] = {}
         self._done: set[Path] | None = None
 
+    @property
+    def is_loading(self) -> bool:
+        return any(not follower.run.ranks for follower in self._followers.values())
+
     def poll(self, entries: list[Entry]) -> None:
         ended = {entry.folder for entry in entries if entry.state != "running"}
         if self._done is None:

@@ -85,8 +85,9 @@ class Watcher:
         return [*folders, None]
 
     def switch(self, by: int) -> None:
-        choices = self.choices()
-        self.folder = choices[(choices.index(self.folder) + by) % len(choices)]
+        turns = self._turns()
+        at = turns.index(self.folder) if self.folder in turns else -1
+        self.folder = turns[(at + by) % len(turns)]
         self.is_pinned, self.only_pid = True, None
         self._wake.set()
 
@@ -98,6 +99,9 @@ class Watcher:
         """Of each reachable rank of the run on show."""
         self._requests.append((self.folder, request))
         self._wake.set()
+
+    def _turns(self) -> list[Path | None]:
+        return self.choices()
 
     def _guard(self, work: Callable[[], None]) -> None:
         try:
@@ -169,9 +173,11 @@ class Watcher:
             follower.poll()
         self.reachable = follower.reachable if follower is not None else []
         with self.lock:
-            self._show(follower, earlier)
+            self._show(folder, follower, earlier)
 
-    def _show(self, follower: Following | None, earlier: Verdict | None) -> None:
+    def _show(
+        self, folder: Path | None, follower: Following | None, earlier: Verdict | None
+    ) -> None:
         run = self.run = follower.run if follower is not None and follower.run.ranks else None
         if run is None:
             self.verdict = None

@@ -63,11 +63,12 @@ class Scene:
         recorded: dict[str | int, GpuTrack] = {}
         for window in self.verdict.windows if self.verdict else ():
             end_ns = self.end_ns if self.paused else window.process.t_ns
+            is_live = window.process.state == "running" and not self.paused
+            unheard_s = window.process.overdue_s + self.machine.behind_s if is_live else 0.0
             for index, series in window.process.gpus.items():
                 if (sample := series.at(end_ns)) is not None:
-                    track = GpuTrack(
-                        sample, (end_ns - sample.t_ns) / 1e9, [(series, end_ns)], window
-                    )
+                    age_s = (end_ns - sample.t_ns) / 1e9 + unheard_s
+                    track = GpuTrack(sample, age_s, [(series, end_ns)], window)
                     recorded.setdefault(sample.uuid or index, track)
         if self.machine_ns is None:
             return sorted(recorded.values(), key=lambda track: track.sample.index)

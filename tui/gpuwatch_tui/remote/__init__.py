@@ -1,0 +1,1 @@
+"""Watching another machine: a stream of records through the user's own ssh."""

@@ -1,0 +1,155 @@
+"""What a viewer and `gpuwatch _stream` say to each other.
+
+The host begins with a greeting. After it, each message is a length of four bytes and then
+MessagePack. Add a field at the end, with a default; any other change needs a new `VERSION`.
+"""
+
+import re
+import struct
+from typing import Final, Generic, Literal, TypeVar
+
+import msgspec
+
+import gpuwatch
+from gpuwatch.records.base import Record
+from gpuwatch.records.frames import MAX_PAYLOAD_BYTES
+from gpuwatch.records.structs import GpuSample, HostSample, RunState
+
+VERSION: Final = 1
+# It must keep this shape in every version. No login script prints a NUL.
+GREETING: Final = f"\0gpuwatch stream {VERSION} {gpuwatch.__version__}\n".encode()
+ANY_GREETING: Final = re.compile(rb"\0gpuwatch stream (\d{1,9}) ([!-~]{1,64})\n")
+PING_PERIOD_S: Final = 2.0
+
+_LENGTH: Final = struct.Struct("<I")
+
+
+class Ping(Record, tag=1, frozen=True):
+    """The viewer is still there."""
+
+
+class Find(Record, tag=2, frozen=True):
+    wanted: bytes
+
+
+class Subscribe(Record, tag=3, frozen=True):
+    """Answers carry the number, so that those to an earlier subscription are not taken for them."""
+
+    number: int
+    folder: bytes
+    after: dict[str, int]  # for each process, the last tick that the viewer has
+
+
+class Unsubscribe(Record, tag=4, frozen=True):
+    number: int
+
+
+class Ask(Record, tag=5, frozen=True):
+    number: int
+    request: bytes
+
+
+class Readings(Record, tag=16, frozen=True):
+    t_ns: int
+    name: str
+    boot: str
+    gpu_error: str | None
+    gpus: list[GpuSample]
+    host: HostSample | None
+    owners: dict[int, tuple[str | None, str]]
+
+
+class Listed(Record, frozen=True):
+    folder: bytes
+    id: str
+    name: str
+    state: RunState
+    steps: int
+    started_unix_s: float
+    wall_s: float
+    pids: dict[int, int]
+    is_here: bool  # it runs on this host, which does not just share its folder
+
+
+class Listing(Record, tag=17, frozen=True):
+    """What has changed since the last on this connection."""
+
+    changed: list[Listed]
+    gone: list[bytes]
+
+
+class Found(Record, tag=18, frozen=True):
+    run: Listed | None
+    error: str = ""
+
+
+class Recorded(Record, tag=19, frozen=True):
+    """A frame, as a journal holds it."""
+
+    number: int
+    process: str
+    frame: bytes
+
+
+class Polled(Record, tag=20, frozen=True):
+    """Every frame up to this moment has been sent."""
+
+    number: int
+    t_ns: int
+    pulses: dict[
+        str, tuple[Literal["alive", "stopped", "dead", "unknown"], float, str | None, str | None]
+    ]
+    reachable: list[int]
+    damaged_frames: int
+
+
+class Unreadable(Record, tag=21, frozen=True):
+    number: int
+    error: str
+
+
+ToHost = Ping | Find | Subscribe | Unsubscribe | Ask
+ToViewer = Readings | Listing | Found | Recorded | Polled | Unreadable
+T = TypeVar("T")
+
+
+class GarbledError(Exception):
+    pass
+
+
+def encode(message: ToHost | ToViewer) -> bytes:
+    payload = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+class Parser(Generic[T]):
+    """Turns bytes, cut anywhere, into messages."""
+
+    def __init__(self, decoder: "msgspec.msgpack.Decoder[T]", most_bytes: int) -> None:
+        self._decoder = decoder
+        self._most_bytes = most_bytes
+        self._pending = bytearray()
+
+    def feed(self, data: bytes) -> list[T]:
+        self._pending += data
+        messages = []
+        while len(self._pending) >= _LENGTH.size:
+            (length,) = _LENGTH.unpack_from(self._pending)
+            if length > self._most_bytes:
+                raise GarbledError(f"a message claims {length:,} bytes")
+            if len(self._pending) < (end := _LENGTH.size + length):
+                break
+            try:
+                messages.append(self._decoder.decode(self._pending[_LENGTH.size : end]))
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise GarbledError(str(error)) from error
+            del self._pending[:end]
+        return messages
+
+
+def parser_on_host() -> Parser[ToHost]:
+    return Parser(msgspec.msgpack.Decoder(ToHost), 1 << 20)
+
+
+def parser_on_viewer() -> Parser[ToViewer]:
+    return Parser(msgspec.msgpack.Decoder(ToViewer), 2 * MAX_PAYLOAD_BYTES)
