@@ -8,6 +8,7 @@ import socket
 import subprocess
 import urllib.parse
 import urllib.request
+from pathlib import Path
 
 import psutil
 import pytest
@@ -115,6 +116,11 @@ def test_jobs_past_the_limit_are_counted_and_not_followed(box, monkeypatch):
     followed = jobs.Jobs(Follower)
     followed.poll(Catalog(box.runs).entries())
     assert (len(followed.judge()), followed.left_out) == (2, 1)
+
+
+def test_the_manual_lists_every_metric():
+    manual = (Path(__file__).parents[2] / "docs/remote.md").read_text()
+    assert [name for name in prometheus.HELP if not re.search(f"`{name}[`{{]", manual)] == []
 
 
 def test_a_port_that_cannot_be_had_is_a_usage_error(box):

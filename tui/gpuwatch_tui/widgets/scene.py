@@ -44,7 +44,8 @@ class Scene:
         """Of the time axis, where that does not end now."""
         if self.run is None:
             return "paused" if self.paused else None
-        return "" if self.paused or self.run.state != "running" else None
+        is_past = self.paused or self.run.state != "running" or self.machine.behind_s
+        return "" if is_past else None
 
     @cached_property
     def machine_ns(self) -> int | None:
