@@ -13,15 +13,16 @@ from gpuwatch_tui.outputs import snapshot
 from gpuwatch_tui.outputs.alerts import Alerts
 from gpuwatch_tui.outputs.printing import print_json, print_lines
 from gpuwatch_tui.remote.copies import Mirror
-from gpuwatch_tui.remote.fleet import Fleet, delay
+from gpuwatch_tui.remote.fleet import Fleet
 from gpuwatch_tui.remote.host import Host
 from gpuwatch_tui.remote.watcher import RemoteWatcher
+from gpuwatch_tui.sources.catalog import Entry
 from gpuwatch_tui.sources.jobs import Jobs
 
 _LOOK_PERIOD_S = 0.5
 _PRINT_PERIOD_S = 5.0
 
-Judged = dict[Path, tuple[Run, Verdict]]
+Judged = list[tuple[Run, Verdict]]
 
 
 def run(arguments: Namespace) -> int:
@@ -42,13 +43,9 @@ def run(arguments: Namespace) -> int:
         return view.show(RemoteWatcher(fleet, folder), on_hang_up=fleet.close)
 
 
-def _on(host: Host, fleet: Fleet, judged: Judged) -> list[tuple[Run, Verdict]]:
-    return [pair for folder, pair in judged.items() if fleet.host_of(folder) is host]
-
-
 def _load(fleet: Fleet, folder: Path) -> Mirror:
-    mirror = fleet.follow(folder)
-    fleet.wait_until(lambda: mirror.polled_ns is not None or mirror.error is not None)
+    mirror = fleet.follow(folder, onward=True)
+    fleet.wait_until(lambda: mirror.is_whole or mirror.error is not None)
     mirror.poll()
     return mirror
 
@@ -58,64 +55,80 @@ def _print_once(fleet: Fleet, folder: Path | None, as_json: bool) -> int:
     running = [entry.folder for entry in fleet.entries() if entry.state == "running"]
     mirrors = [_load(fleet, each) for each in ([folder] if folder else running)]
     with fleet.lock:
-        judged = {m.folder: (m.run, judge_now(m.run)) for m in mirrors if m.run.ranks}
-        shown = [(host, _on(host, fleet, judged)) for host in fleet.hosts]
+        shown: dict[Host, Judged] = {host: [] for host in fleet.hosts}
+        for mirror in (mirror for mirror in mirrors if mirror.run.ranks):
+            shown[fleet.host_of(mirror.folder)].append((mirror.run, judge_now(mirror.run)))
         if as_json:
-            each = [snapshot.as_object(h.machine, runs) | {"ssh": h.name} for h, runs in shown]
+            each = [
+                snapshot.as_object(h.machine, runs) | {"ssh": h.name} for h, runs in shown.items()
+            ]
             print_json(each[0] if len(each) == 1 else {"hosts": each})
             return 0
-        for number, (host, runs) in enumerate(shown):
+        for number, (host, runs) in enumerate(shown.items()):
             title = [""] * bool(number) + [f"── {host.name} ──"] * (len(shown) > 1)
             print_lines([*title, *snapshot.lines(host.machine, runs)])
     return 0
+
+
+class _Log:
+    """The lines and alerts of one host: of one run, or else of every job."""
+
+    def __init__(self, fleet: Fleet, host: Host, folder: Path | None, on_alert: str | None) -> None:
+        self.has_ended = False
+        self._fleet = fleet
+        self._host = host
+        self._only = _load(fleet, folder) if folder else None
+        self._jobs = Jobs(fleet.follow)
+        self._judged: Judged = []
+        self._alerts = Alerts(on_alert) if on_alert else None
+        self._shown: object = None
+        self._next_print = 0.0
+
+    def look(self, entries: list[Entry]) -> None:
+        host = self._host
+        if host.error is not None:
+            raise host.error
+        if self._only is not None:
+            self._only.poll()
+        else:
+            self._jobs.poll([e for e in entries if self._fleet.host_of(e.folder) is host])
+        with self._fleet.lock:
+            if (late := host.delay()) is not None:  # old figures are neither printed nor judged
+                news: object = late.state
+                lines = [f"{late}: {host.trouble}" if host.trouble else str(late)]
+            else:
+                lines = self._judge()
+                news = [(r.id, r.state, [f.kind for f in v.findings[:1]]) for r, v in self._judged]
+        if lines and (news != self._shown or time.monotonic() >= self._next_print):
+            self._shown, self._next_print = news, time.monotonic() + _PRINT_PERIOD_S
+            print_lines(f"{time.strftime('%H:%M:%S')} {host.name}  {line}" for line in lines)
+        if self.has_ended and self._alerts is not None:
+            self._alerts.wait()
+
+    def _judge(self) -> list[str]:
+        machine = self._host.machine
+        if self._only is None:
+            self._judged = list(self._jobs.judge().values())
+        elif (job := self._only.run).ranks:
+            self._judged = [(job, judge_now(job, self._judged[0][1] if self._judged else None))]
+            self.has_ended = job.state != "running"
+        else:
+            self._judged = []
+        if self._alerts is not None:
+            self._alerts.check(machine, self._judged)
+        lines = [snapshot.one_line(machine, *pair) for pair in self._judged]
+        return lines if lines or self._jobs.is_loading else [snapshot.one_line(machine, None, None)]
 
 
 def _follow(fleet: Fleet, folder: Path | None, on_alert: str | None) -> int:
     """Follows one run until it ends, or else every job until interrupted."""
     fleet.wait_until(fleet.has_answered)
     hosts = [fleet.host_of(folder)] if folder else fleet.hosts
-    alerts = {host: Alerts(on_alert) for host in hosts} if on_alert else {}
-    mirror = _load(fleet, folder) if folder else None
-    jobs = Jobs(fleet.follow)
-    judged: Judged = {}
-    shown: object = None
-    next_print = 0.0
+    logs = [_Log(fleet, host, folder, on_alert) for host in hosts]
     while True:
-        if error := next((host.error for host in hosts if host.error), None):
-            raise error
-        if mirror is None:
-            jobs.poll(fleet.entries())
-        else:
-            mirror.poll()
-        with fleet.lock:
-            if mirror is None:
-                judged = jobs.judge()
-            elif mirror.run.ranks:
-                earlier = judged[mirror.folder][1] if judged else None
-                judged = {mirror.folder: (mirror.run, judge_now(mirror.run, earlier))}
-            for host, alert in alerts.items():
-                alert.check(host.machine, _on(host, fleet, judged))
-            lines = [
-                f"{host.name}  {line}"
-                for host in hosts
-                for line in _lines(host, _on(host, fleet, judged), jobs.is_loading)
-            ]
-            states = [(r.id, r.state, [f.kind for f in v.findings[:1]]) for r, v in judged.values()]
-        news = states, [(host.trouble is None, delay(host) is None) for host in hosts]
-        if news != shown or time.monotonic() >= next_print:
-            shown, next_print = news, time.monotonic() + _PRINT_PERIOD_S
-            print_lines(f"{time.strftime('%H:%M:%S')} {line}" for line in lines)
-        if mirror is not None and all(state != "running" for _, state, _ in states):
-            for alert in alerts.values():
-                alert.wait()
+        entries = fleet.entries()
+        for log in logs:
+            log.look(entries)
+        if logs[0].has_ended:
             return 0
         time.sleep(_LOOK_PERIOD_S)
-
-
-def _lines(host: Host, runs: list[tuple[Run, Verdict]], is_loading: bool) -> list[str]:
-    if (late := delay(host)) is not None:  # old figures are left out, but how a job ended is not
-        ended = [snapshot.one_line(host.machine, r, v) for r, v in runs if r.state != "running"]
-        return [*ended, f"{late}: {host.trouble}" if host.trouble else late]
-    if runs:
-        return [snapshot.one_line(host.machine, *pair) for pair in runs]
-    return [] if is_loading else [snapshot.one_line(host.machine, None, None)]

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
-from gpuwatch_tui import units
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.remote import ssh
 from gpuwatch_tui.remote.copies import Mirror
@@ -16,7 +15,6 @@ from gpuwatch_tui.remote.messages import Listed
 from gpuwatch_tui.sources.catalog import Entry
 
 MOST_HOSTS: Final = 64
-STALE_S: Final = 3.0
 _LONGEST_RUN_NAME: Final = 4096
 
 
@@ -95,21 +93,6 @@ class Fleet:
         self._chosen[run.id] = host
         return self.place(host, run.folder)
 
-    def follow(self, folder: Path) -> Mirror:
-        return self.host_of(folder).follow(folder, os.fsencode(Path("/", *folder.parts[1:])))
-
-
-def age_s(host: Host, mirror: Mirror | None = None) -> float:
-    """How far behind the host our figures are."""
-    return max(host.age_s(host.read_ns), host.age_s(mirror.polled_ns if mirror else None))
-
-
-def delay(host: Host, mirror: Mirror | None = None) -> str | None:
-    """Why the figures are not of the present, and how old they are."""
-    behind_s = age_s(host, mirror)
-    if host.trouble is None and behind_s < STALE_S:
-        return None
-    state = "waiting"
-    if host.trouble is not None:
-        state = "cannot log in" if host.trouble.needs_user else "reconnecting"
-    return f"{state}, {units.elapsed(behind_s)} old"
+    def follow(self, folder: Path, onward: bool = False) -> Mirror:
+        there = os.fsencode(Path("/", *folder.parts[1:]))
+        return self.host_of(folder).follow(folder, there, onward)

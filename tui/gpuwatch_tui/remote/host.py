@@ -7,9 +7,10 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
 from gpuwatch.records.frames import NewerFormatError
+from gpuwatch_tui import units
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.machine import Machine, Owner
 from gpuwatch_tui.remote import messages
@@ -20,7 +21,16 @@ from gpuwatch_tui.remote.ssh import Link, LinkError
 _RETRIES_S: Final = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0)
 _RETRY_REFUSED_S: Final = 180.0  # fail2ban's default bans five refusals in ten minutes
 _STEADY_S: Final = 10.0
+_STALE_S: Final = 3.0
 _CLOCK_DRIFT: Final = 1e-3
+
+
+class Delay(NamedTuple):
+    state: str
+    age_s: float
+
+    def __str__(self) -> str:
+        return f"{self.state}, {units.elapsed(self.age_s)} old"
 
 
 def _here_ns() -> int:
@@ -71,9 +81,6 @@ class Host:
         """On the clock of `machine`."""
         return _here_ns() + self._offset_ns
 
-    def age_s(self, t_ns: int | None) -> float:
-        return 0.0 if t_ns is None else max(0.0, (self.now_ns() - t_ns) / 1e9)
-
     def check(self) -> None:
         """For a command that needs an answer now."""
         if (error := self.error or self.trouble) is not None:
@@ -90,12 +97,23 @@ class Host:
                 if self._link is not link:
                     return self.find(wanted)
 
-    def follow(self, folder: Path, there: bytes) -> Mirror:
+    def follow(self, folder: Path, there: bytes, onward: bool) -> Mirror:
+        wanted = messages.Subscribe(next(self._numbers), there, onward, {})
+        mirror = Mirror(wanted, folder, self._send)
         with self._linking:
-            mirror = Mirror(next(self._numbers), folder, there, self._send)
-            self._mirrors[mirror.number] = mirror
-            self._send(mirror.subscription())
+            self._mirrors[wanted.number] = mirror
+            self._send(wanted)
         return mirror
+
+    def delay(self) -> Delay | None:
+        """Why its figures are not of the present, if they are not."""
+        mirrors = [m for m in list(self._mirrors.values()) if m.polled_ns is not None]
+        times = [t for t in (self.read_ns, *(m.polled_ns for m in mirrors)) if t is not None]
+        age_s = max(0.0, (self.now_ns() - min(times)) / 1e9) if times else 0.0
+        if (trouble := self.trouble) is not None:
+            return Delay("cannot log in" if trouble.needs_user else "reconnecting", age_s)
+        is_current = age_s < _STALE_S and all(mirror.is_whole for mirror in mirrors)
+        return None if is_current else Delay("waiting", age_s)
 
     def _send(self, message: messages.ToHost) -> None:
         with self._linking:
@@ -130,7 +148,7 @@ class Host:
                     return LinkError("closed")
                 link = self._link = Link(self.name, self._path, False, may_share)
                 for mirror in self._mirrors.values():
-                    link.send(mirror.subscription())
+                    link.send(mirror.subscribe())
         except LinkError as error:
             return error
         return self._receive(link, is_new=True)
@@ -175,9 +193,9 @@ class Host:
             if isinstance(message, messages.Unreadable):
                 mirror.error = f"{self.name}: {message.error}"
                 return True
-            was_loading = mirror.polled_ns is None
+            was_whole = mirror.is_whole
             mirror.take(message)
-            return was_loading and mirror.polled_ns is not None
+            return mirror.is_whole != was_whole
         return False
 
     def _take_readings(self, readings: messages.Readings) -> None:

@@ -1,19 +1,22 @@
 """What a viewer and `gpuwatch _stream` say to each other.
 
 The host begins with a greeting. After it, each message is a length of four bytes and then
-MessagePack. Add a field at the end, with a default; any other change needs a new `VERSION`.
+MessagePack. Add a field at the end, with a default; any other change, here or to `Pulse`,
+needs a new `VERSION`.
 """
 
 import re
 import struct
-from typing import Final, Generic, Literal, TypeVar
+from typing import Final, Generic, TypeVar
 
 import msgspec
 
 import gpuwatch
 from gpuwatch.records.base import Record
 from gpuwatch.records.frames import MAX_PAYLOAD_BYTES
+from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import GpuSample, HostSample, RunState
+from gpuwatch_tui.model.process import Pulse
 
 VERSION: Final = 1
 # It must keep this shape in every version. No login script prints a NUL.
@@ -22,6 +25,8 @@ ANY_GREETING: Final = re.compile(rb"\0gpuwatch stream (\d{1,9}) ([!-~]{1,64})\n"
 PING_PERIOD_S: Final = 2.0
 
 _LENGTH: Final = struct.Struct("<I")
+
+Position = tuple[int, int]  # an attempt, and its last tick
 
 
 class Ping(Record, tag=1, frozen=True):
@@ -37,7 +42,8 @@ class Subscribe(Record, tag=3, frozen=True):
 
     number: int
     folder: bytes
-    after: dict[str, int]  # for each process, the last tick that the viewer has
+    onward: bool  # to the run that this one turns out to be part of
+    after: dict[int, Position]  # how much of each rank the viewer has
 
 
 class Unsubscribe(Record, tag=4, frozen=True):
@@ -87,8 +93,9 @@ class Recorded(Record, tag=19, frozen=True):
     """A frame, as a journal holds it."""
 
     number: int
-    process: str
+    rank: int
     frame: bytes
+    last_pulse: Pulse | None  # of the attempt before, if this frame begins another
 
 
 class Polled(Record, tag=20, frozen=True):
@@ -96,9 +103,7 @@ class Polled(Record, tag=20, frozen=True):
 
     number: int
     t_ns: int
-    pulses: dict[
-        str, tuple[Literal["alive", "stopped", "dead", "unknown"], float, str | None, str | None]
-    ]
+    pulses: dict[int, Pulse]  # those that have changed
     reachable: list[int]
     damaged_frames: int
 
@@ -108,8 +113,23 @@ class Unreadable(Record, tag=21, frozen=True):
     error: str
 
 
+class Summarised(Record, tag=22, frozen=True):
+    """A profile whose summary came after its job had ended, and so is in no frame."""
+
+    number: int
+    rank: int
+    capture: Capture
+
+
+class Left(Record, tag=23, frozen=True):
+    """That process has turned out to be another rank, or of another run."""
+
+    number: int
+    rank: int
+
+
 ToHost = Ping | Find | Subscribe | Unsubscribe | Ask
-ToViewer = Readings | Listing | Found | Recorded | Polled | Unreadable
+ToViewer = Readings | Listing | Found | Recorded | Polled | Unreadable | Summarised | Left
 T = TypeVar("T")
 
 

@@ -17,7 +17,7 @@ from gpuwatch_tui.remote import messages
 from gpuwatch_tui.remote.copies import Forwarder
 from gpuwatch_tui.remote.messages import Ask, Find, Found, Listed, Subscribe, Unsubscribe
 from gpuwatch_tui.sources.catalog import Catalog, Entry
-from gpuwatch_tui.sources.job_socket import live_sockets
+from gpuwatch_tui.sources.job_socket import runs_with_sockets
 from gpuwatch_tui.sources.local import LocalSampler
 from gpuwatch_tui.sources.watcher import PERIOD_S
 
@@ -121,12 +121,12 @@ class Streamer:
             self._send(messages.Unreadable(number, clean_text(error)))
             forwarder.is_wanted = False
         if forwarder.is_wanted:
-            self._send(forwarder.report(time.monotonic_ns()))
+            forwarder.report(time.monotonic_ns())
         else:
             self._forwarders.pop(number).close()
 
     def _send_listing(self) -> None:
-        entries, here = self._catalog.entries(), live_sockets(self._catalog.runs)
+        entries, here = self._catalog.entries(), runs_with_sockets(self._catalog.runs)
         ended = [entry for entry in entries if entry.state != "running"]
         ended.sort(key=lambda entry: entry.started_unix_s + entry.wall_s)
         listed = {
@@ -145,7 +145,7 @@ class Streamer:
                 raise UsageError(f"cannot open {folder}")
         except UsageError as error:
             return Found(None, clean_text(error))
-        return Found(_as_listed(entry, folder.name in live_sockets(folder.parent)))
+        return Found(_as_listed(entry, folder.name in runs_with_sockets(folder.parent)))
 
 
 def _as_listed(entry: Entry, is_here: bool) -> Listed:

@@ -5,7 +5,7 @@ from pathlib import Path
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.remote.copies import Mirror
-from gpuwatch_tui.remote.fleet import Fleet, age_s, delay
+from gpuwatch_tui.remote.fleet import Fleet
 from gpuwatch_tui.sources.watcher import Following, Watcher
 
 _LONGEST_NAME = 14  # leaves room for the delay in an 80-column header
@@ -40,7 +40,7 @@ class RemoteWatcher(Watcher):
         return super()._most_relevant() or next(iter(self._machines), None)
 
     def _follow(self, folder: Path) -> Following | None:
-        return None if folder in self._machines else self._fleet.follow(folder)
+        return None if folder in self._machines else self._fleet.follow(folder, onward=True)
 
     def _show(
         self, folder: Path | None, follower: Following | None, earlier: Verdict | None
@@ -51,9 +51,10 @@ class RemoteWatcher(Watcher):
         host = self._host = self._fleet.host_of(folder) if folder else self._fleet.hosts[0]
         mirror = follower if isinstance(follower, Mirror) else None
         self.machine = host.machine
-        late = delay(host, mirror)
-        self.machine.behind_s = 0.0 if late is None else age_s(host, mirror)
-        super()._show(folder, follower, earlier)
+        late = host.delay()
+        self.machine.behind_s = 0.0 if late is None else late.age_s
+        if mirror is None or mirror.is_whole or mirror.run is not self.run:
+            super()._show(folder, follower, earlier)
         is_loading = mirror is not None and mirror.polled_ns is None
         self.has_looked = host.has_listed and host.read_ns is not None and not is_loading
 

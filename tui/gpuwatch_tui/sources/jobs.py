@@ -40,12 +40,16 @@ class Jobs:
                 self._followers[folder] = self._follow(folder)
             else:
                 self.left_out += 1
+        listed = {entry.folder for entry in entries}
         for folder, follower in list(self._followers.items()):
             try:
                 follower.poll()
             except (UsageError, OSError):  # one bad run must not hide the others
                 self._drop(folder)
                 self.left_out += 1
+                continue
+            if folder not in listed and (not follower.run.ranks or follower.run.state == "running"):
+                self._drop(folder)  # it has become part of another run
 
     def judge(self) -> dict[Path, tuple[Run, Verdict]]:
         judged = {}

@@ -46,7 +46,6 @@ class Watcher:
         self.lock = threading.Lock()
         self.on_change: Callable[[], object] = lambda: None
         self.entries: list[Entry] = []
-        self.run: Run | None = None
         self.verdict: Verdict | None = None
         self.error: Exception | None = None
         self.is_pinned = folder is not None  # the user chose it, so a new job does not replace it
@@ -58,6 +57,7 @@ class Watcher:
             str, tuple[str, bool]
         ] = {}  # for the header: a text, and if it is trouble
         self._requests: deque[tuple[Path | None, Request]] = deque()
+        self._run: Run | None = None
         self._reported = 0.0
         self._had_ended = False  # when the verdict was made
         self._catalog = catalog
@@ -65,6 +65,11 @@ class Watcher:
         self._follower: Following | None = None
         self._wake = threading.Event()
         self._stopped = threading.Event()
+
+    @property
+    def run(self) -> Run | None:
+        """A run can lose all its ranks between two polls, as they join another."""
+        return self._run if self._run is not None and self._run.ranks else None
 
     def start(self) -> None:
         # Two threads, so that a run folder on a dead mount does not stop the GPU readings.
@@ -154,7 +159,7 @@ class Watcher:
         return entries[0].folder if entries else None
 
     def _follow(self, folder: Path) -> Following | None:
-        return Follower(folder, self.lock)
+        return Follower(folder, self.lock, onward=True)
 
     def _poll(self) -> None:
         folder, follower = self.folder, self._follower
@@ -178,7 +183,7 @@ class Watcher:
     def _show(
         self, folder: Path | None, follower: Following | None, earlier: Verdict | None
     ) -> None:
-        run = self.run = follower.run if follower is not None and follower.run.ranks else None
+        run = self._run = follower.run if follower is not None and follower.run.ranks else None
         if run is None:
             self.verdict = None
         elif run.state == "running" or earlier is None or not self._had_ended:
