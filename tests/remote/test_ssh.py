@@ -141,7 +141,11 @@ def test_the_remote_shell_takes_a_path_as_it_is(path):
 
 
 def test_messages_may_be_cut_anywhere_and_have_a_limit():
-    sent = [messages.Find(b"exp-7"), messages.Ping(), messages.Subscribe(1, b"/runs/1", {"0": 9})]
+    sent = [
+        messages.Find(b"exp-7"),
+        messages.Ping(),
+        messages.Subscribe(1, b"/runs/1", True, {0: (0, 9)}),
+    ]
     parser = messages.parser_on_host()
     data = b"".join(map(messages.encode, sent))
     assert [message for byte in data for message in parser.feed(bytes([byte]))] == sent

@@ -98,21 +98,48 @@ def test_a_lost_connection_returns_with_no_gap_and_no_stray_process(box, sshd, m
     wait_for(lambda: not link_processes(box), "the last link to end")
 
 
-def test_ssh_prompts_before_the_screen_starts_and_never_over_it(box, sshd):
+@pytest.mark.parametrize("logins", [1, 2], ids=["directly", "through a jump host"])
+def test_ssh_prompts_before_the_screen_starts_and_never_over_it(box, sshd, logins):
     server = sshd(passphrase="open sesame", is_known=False)
+    if logins == 2:
+        server.configure("Host gpu1\nProxyJump gate")
     Job(box, steps=7, GPUWATCH_DIR=str(server.runs))
     terminal = box.terminal("--ssh", "gpu1")
-    for prompt, answer in (("continue connecting", "yes"), ("passphrase", "open sesame")):
-        terminal.wait_for(prompt)
-        os.write(terminal._fd, f"{answer}\n".encode())
+    terminal.wait_for("continue connecting")
+    os.write(terminal._fd, b"yes\n")
+
+    def prompts():
+        terminal.read()
+        return terminal.output.count(b"Enter passphrase")
+
+    for asked in range(logins):
+        wait_for(lambda asked=asked: prompts() > asked, "the prompt")
+        os.write(terminal._fd, b"open sesame\n")
     terminal.wait_for("step 7", "on gpu1")
     server.network.cut()
     server.network.is_up = True
     terminal.wait_for("gpu1 cannot log in", "step 7")
-    assert terminal.output.count(b"Enter passphrase") == 1
+    assert prompts() == logins
     terminal.press("q")
     assert terminal.wait_for_exit() == 0
     wait_for(lambda: not link_processes(box), "the link to end")
+
+
+def test_it_returns_through_a_shared_connection_and_leaves_that_open(box, sshd, monkeypatch):
+    server = sshd()
+    server.configure("ControlMaster auto\nControlPath shared")  # relative, for a socket's limit
+    monkeypatch.chdir(box.folder)
+    login = box.start(box.folder / "bin/ssh", "-N", "-oRemoteCommand=none", "gpu1")
+    wait_for((box.folder / "shared").exists, "the user's own login")
+    (server.home / "key.pub").unlink()  # no new login can succeed
+    job = Job(box, steps=3, GPUWATCH_DIR=str(server.runs))
+    with watching(box, monkeypatch) as watcher:
+        wait_for_steps(watcher, 3)
+        next(process for process in link_processes(box) if process.name() == "ssh").kill()
+        job.take(4)
+        wait_for_steps(watcher, 7)
+    wait_for(lambda: not link_processes(box), "the link to end")
+    assert login.poll() is None
 
 
 def test_p_profiles_the_job_on_the_host_and_a_closed_terminal_ends_the_link(box, sshd):

@@ -133,11 +133,16 @@ class Sshd:
         )
         self.network = Network(wait_for(lambda: self._listen(box, sshd), "sshd"))
         (home / "ssh_config").write_text(
-            f"Host gpu1\nHostName 127.0.0.1\nPort {self.network.port}\nHostKeyAlias gpu1\n"
+            f"Host *\nHostName 127.0.0.1\nPort {self.network.port}\nHostKeyAlias gpu1\n"
             f"IdentityFile {home}/key\nIdentitiesOnly yes\nIdentityAgent none\n"
             f"UserKnownHostsFile {home}/known_hosts\nGlobalKnownHostsFile /dev/null\n"
-            "RequestTTY force\nRemoteCommand tmux attach\n"  # as people have for logins
+            "Host gpu1\nRequestTTY force\nRemoteCommand tmux attach\n"  # as people have for logins
         )
+
+    def configure(self, lines):
+        """Puts them first, where they win."""
+        config = self.home / "ssh_config"
+        config.write_text(f"{lines}\n{config.read_text()}")
 
     def _listen(self, box, sshd):
         with socket.create_server(("127.0.0.1", 0)) as free:  # sshd cannot choose a port itself
