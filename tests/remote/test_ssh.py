@@ -8,6 +8,7 @@ import pytest
 
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.remote import messages, ssh
+from gpuwatch_tui.sources.job_socket import runs_with_sockets
 from support import hosts
 from support.box import GPUWATCH, wait_for
 from support.jobs import Job
@@ -44,7 +45,7 @@ def test_a_snapshot_is_what_the_host_itself_prints_whatever_its_login_says(box, 
 
 def test_a_run_in_a_folder_that_hosts_share_is_shown_once_from_where_it_runs(box):
     job_on(box, "b", "shared", 3)
-    wait_for(lambda: list(box.folder.glob("b/runs/*/*.journal")), "the job")
+    wait_for(lambda: runs_with_sockets(box.folder / "b/runs"), "the job")
     (box.folder / "a/runs").symlink_to(box.folder / "b/runs")
 
     def names():
@@ -59,7 +60,7 @@ def test_tab_goes_through_every_hosts_jobs_and_a_lost_link_shows_age_not_death(b
     Recording("old-one").train(5).finish().save(box.folder / "a/runs")
     job = job_on(box, "b", "live-one", 20)
     terminal = box.terminal("--ssh", "a", "--ssh", "b")
-    terminal.wait_for("live-one", "step 20", "on b")
+    terminal.wait_for("live-one", "step 20", "on b", "1/4")
     for shown in (("old-one", "on a"), ("No job", "on a"), ("No job", "on b"), ("live-one",)):
         terminal.press("\t")
         terminal.wait_for(*shown)
