@@ -62,7 +62,8 @@ def _time(comparison: Comparison) -> Iterator[Block]:
     trials, one = comparison.trials, comparison.per[:-1]
     times = [trial.time_s(comparison.per) for trial in trials]
     estimated = "data" if any(trial.data_sampled for trial in trials) else None
-    yield Heading(f"Time for a {one}, by phase")
+    over_ranks = ", as the mean over ranks" if any(trial.ranks > 1 for trial in trials) else ""
+    yield Heading(f"Time for a {one}, by phase{over_ranks}")
     bars = [
         Bar(label, parts, short_time(sum(parts.values())))
         for label, parts in zip(_labels(comparison), times, strict=True)
