@@ -16,6 +16,7 @@ from gpuwatch.probes import (
     pauses,
     profiler,
     torch_state,
+    wandb_hooks,
 )
 from gpuwatch.probes.guard import guarded, uncompiled
 from gpuwatch.probes.imports import when_imported
@@ -32,6 +33,7 @@ def start() -> None:
     for module in pauses.SAVERS:
         when_imported(module, pauses.install_savers)
     when_imported("torch._dynamo.callback", pauses.install_compiler)
+    when_imported(wandb_hooks.MODULE, wandb_hooks.install)
     collector.install()
     _hook_exit()
     atexit.register(_finish)
@@ -75,6 +77,7 @@ def _forked() -> None:
     parent.signal_notes.silence()
     switching.restore()
     profiler.forked()
+    wandb_hooks.forked()
     torch_state.next_look_ns = 0
 
 

@@ -18,10 +18,8 @@ class ScalarBoard:
 
     def put(self, name: str, value: Any) -> None:
         """Raises TypeError or ValueError for a value that cannot be shown."""
-        if name not in self._names:
-            if len(self._names) >= MAX_NAMES:
-                raise ValueError(f"only {MAX_NAMES} names are kept")
-            self._names.add(name)
+        if name not in self._names and len(self._names) >= MAX_NAMES:
+            raise ValueError(f"only {MAX_NAMES} names are kept")
         if getattr(value, "is_cuda", False):
             if value.numel() != 1:
                 raise TypeError("it is not a single number")
@@ -37,6 +35,7 @@ class ScalarBoard:
             self._ready[name] = float(value.detach())
         else:
             self._ready[name] = float(value)
+        self._names.add(name)
 
     def poll(self) -> None:
         """On the training thread: reads the values that have arrived, and sends for newer ones."""

@@ -1,0 +1,108 @@
+"""Tells a hang from inside the job, where no viewer may be looking. It has the patience of the
+viewer's rule, and a test holds the two together."""
+
+import contextlib
+import statistics
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final
+
+from msgspec.structs import replace
+
+from gpuwatch.records import places
+from gpuwatch.records.frames import NewerFormatError
+from gpuwatch.records.journal import first_and_last_frames
+from gpuwatch.records.structs import PHASES, AnyRecord, End, Progress, Stack, Stacks, Start, Steps
+
+_SHORTEST_NS: Final = 5_000_000_000
+_USUAL_STEPS: Final = 10
+_LONG_WORK_NS: Final = 30 * 60 * 1_000_000_000
+_LONG_WORK: Final = ("startup", "compile", "checkpoint", "eval")
+_RECENT_STEPS: Final = 101
+
+
+class HangWatch:
+    def __init__(self, steps_before: int = 0) -> None:
+        self._steps_before = steps_before  # of earlier W&B runs: each has a start-up of its own
+        self._start: Start | None = None
+        self._now: Progress | None = None
+        self._stacks: Stacks | None = None
+        self._recent_ns: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._has_alerted = False
+        self._excused_until_ns = 0
+
+    def add(self, record: AnyRecord) -> None:
+        if isinstance(record, Progress):
+            self._now = replace(record, steps=max(0, record.steps - self._steps_before))
+            self._has_alerted &= record.quiet_ns >= _SHORTEST_NS
+        elif isinstance(record, Steps):
+            columns = [column[-_RECENT_STEPS:] for column in record.time_ns.values()]
+            rows = zip(record.counts[-_RECENT_STEPS:], *columns, strict=False)
+            self._recent_ns.extend(sum(ns) / count for count, *ns in rows if count > 0 and any(ns))
+        elif isinstance(record, Stacks):
+            self._stacks = record
+        elif isinstance(record, Start):
+            self._start = record
+
+    def new_alert(self) -> tuple[str, str] | None:
+        """A title and a text, once for each hang."""
+        now, start = self._now, self._start
+        if now is None or start is None or self._has_alerted or now.quiet_ns < _SHORTEST_NS:
+            return None
+        if now.quiet_ns < _USUAL_STEPS * statistics.median_low(self._recent_ns or [0]):
+            return None
+        is_current = self._stacks is not None and self._stacks.t_ns > now.t_ns - now.quiet_ns
+        stacks = self._stacks.stacks if self._stacks is not None and is_current else []
+        if now.quiet_ns < _LONG_WORK_NS and self._is_long_work(now, stacks, start):
+            return None
+        self._has_alerted = True
+        who = f"Rank {start.rank} of {now.name}" if start.world_size > 1 else now.name
+        doing = " waiting for a batch" if now.fetching else ""
+        return "gpuwatch: training is stuck", (
+            f"{who} has been stuck for {now.quiet_ns / 1e9:.0f} s{doing}, after step {now.steps:,}"
+            f"{_place(stacks, now.fetching)}. On {start.host}, run: gpuwatch stacks {start.run_id}"
+        )
+
+    def _is_long_work(self, now: Progress, stacks: list[Stack], start: Start) -> bool:
+        if now.fetching:
+            functions = {place.function for stack in stacks[:1] for place in stack.places}
+            has_workers = any(stack.in_worker for stack in stacks)
+            # Before a worker has begun on a batch, it is still importing the script.
+            return "_get_iterator" in functions or (
+                "_try_get_data" in functions and not has_workers
+            )
+        if _is_slow_by_nature(now):
+            return True
+        # While one rank saves or validates, the others wait for it, and a moment longer.
+        if any(map(_is_slow_by_nature, _peers(start))):
+            self._excused_until_ns = now.t_ns + _SHORTEST_NS
+        return now.t_ns < self._excused_until_ns
+
+
+def _is_slow_by_nature(now: Progress) -> bool:
+    if now.activity == "profiling":  # a profiled step moves as any other does
+        return now.activity_ns > 0 or not now.steps
+    return now.activity in _LONG_WORK or now.activity not in PHASES or not now.steps
+
+
+def _peers(start: Start) -> Iterator[Progress]:
+    """The last heartbeat of each other rank that has not ended."""
+    folder = places.runs_folder() / start.run_id
+    for path in folder.glob(f"*{places.JOURNAL_SUFFIX}") if start.world_size > 1 else ():
+        with contextlib.suppress(OSError, NewerFormatError):
+            last = {type(r): r for frame in first_and_last_frames(path) for r in frame.records}
+            peer, now = last.get(Start), last.get(Progress)
+            if not isinstance(peer, Start) or not isinstance(now, Progress) or End in last:
+                continue
+            if peer.rank != start.rank and peer.attempt == start.attempt:
+                yield now
+
+
+def _place(stacks: list[Stack], is_fetching: bool) -> str:
+    """The line of the worker that has been longest on its batch, or of the training thread."""
+    loading = [stack for stack in stacks if stack.fetching_ns is not None and is_fetching]
+    blamed = sorted(loading, key=lambda stack: -(stack.fetching_ns or 0)) or stacks
+    frames = blamed[0].places if blamed else []
+    place = next(reversed([frame for frame in frames if not frame.library] or frames), None)
+    return f", at {Path(place.file).name}:{place.line} in {place.function}" if place else ""
