@@ -10,12 +10,19 @@ from gpuwatch_tui.outputs.printing import print_lines
 from gpuwatch_tui.sources.catalog import Catalog
 from gpuwatch_tui.sources.follower import Follower
 from gpuwatch_tui.sources.local import LocalSampler
+from gpuwatch_tui.syncing import status
+from gpuwatch_tui.syncing.live import LiveUploads
 
 _LOOK_PERIOD_S = 0.5
 _PRINT_PERIOD_S = 5.0
 
 
-def follow(catalog: Catalog, folder: Path | None, on_alert: str | None = None) -> int:
+def follow(
+    catalog: Catalog,
+    folder: Path | None,
+    on_alert: str | None = None,
+    uploads: LiveUploads | None = None,
+) -> int:
     """Follows one run until it ends, or else every job until interrupted."""
     local = LocalSampler()
     machine = local.snapshot()
@@ -26,6 +33,7 @@ def follow(catalog: Catalog, folder: Path | None, on_alert: str | None = None) -
     verdicts: dict[Path, Verdict] = {}
     shown: object = None
     next_print = 0.0
+    links: set[str] = set()
     while True:
         for entry in () if folder else catalog.entries():
             if entry.folder not in done and entry.folder not in followers:
@@ -43,10 +51,14 @@ def follow(catalog: Catalog, folder: Path | None, on_alert: str | None = None) -
         if news != shown or time.monotonic() >= next_print:
             shown, next_print = news, time.monotonic() + _PRINT_PERIOD_S
             lines = [snapshot.one_line(machine, *pair) for pair in judged]
-            clock = time.strftime("%H:%M:%S")
-            print_lines(
-                f"{clock} {line}" for line in lines or [snapshot.one_line(machine, None, None)]
-            )
+            _print_stamped(lines or [snapshot.one_line(machine, None, None)])
+        earlier_links, links = links, set(filter(None, map(status.own_link, runs.values())))
+        _print_stamped(sorted(links - earlier_links))
+        if uploads is not None:
+            for path, run in runs.items():
+                uploads.offer(path, run)
+            uploads.retry()
+            _print_stamped(uploads.news())
         for path, run in runs.items():
             if run.state != "running":
                 followers.pop(path).close()
@@ -54,7 +66,14 @@ def follow(catalog: Catalog, folder: Path | None, on_alert: str | None = None) -
         if folder and not followers:
             if alerts is not None:
                 alerts.wait()
+            while uploads is not None and not uploads.wait(_LOOK_PERIOD_S):
+                _print_stamped(uploads.news())
             return 0
         time.sleep(_LOOK_PERIOD_S)
         local.sample_host()
         local.sample_gpus()
+
+
+def _print_stamped(lines: list[str]) -> None:
+    clock = time.strftime("%H:%M:%S")
+    print_lines(f"{clock} {line}" for line in lines)

@@ -8,8 +8,11 @@ from collections.abc import Callable
 import gpuwatch
 from gpuwatch_tui.commands import options
 from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.outputs.printing import print_lines
 from gpuwatch_tui.sources.catalog import Catalog
 from gpuwatch_tui.sources.watcher import Watcher
+from gpuwatch_tui.syncing import status
+from gpuwatch_tui.syncing.live import LiveUploads
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,6 +26,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="COMMAND",
         help="with --plain: run this shell command on a hang, a death or a GPU fault, "
         "with the details as JSON on its standard input",
+    )
+    parser.add_argument(
+        "--wandb",
+        metavar="PROJECT",
+        nargs="?",
+        const="",
+        help="send RUN, or each running job on show, to Weights & Biases as it goes "
+        "(default project: WANDB_PROJECT, or gpuwatch)",
     )
     parser.add_argument(
         "--ssh",
@@ -45,6 +56,8 @@ def run(arguments: Namespace) -> int:
         raise UsageError("--json goes with --once")
     if arguments.remote_path is not None:
         raise UsageError("--remote-path goes with --ssh")
+    if arguments.wandb is not None and arguments.once:
+        raise UsageError("--wandb does not go with --once: use `gpuwatch sync`")
     catalog = Catalog()
     if arguments.once:
         from gpuwatch_tui.commands import once
@@ -53,11 +66,19 @@ def run(arguments: Namespace) -> int:
     folder = catalog.find(arguments.run) if arguments.run else None
     if folder is not None and catalog.summary(folder) is None:
         catalog.open(str(folder))  # raises, with the reason
-    if arguments.plain or not has_terminal():
-        from gpuwatch_tui.commands import plain
+    uploads = None if arguments.wandb is None else LiveUploads(arguments.wandb, folder)
+    try:
+        if arguments.plain or not has_terminal():
+            from gpuwatch_tui.commands import plain
 
-        return plain.follow(catalog, folder, arguments.on_alert)
-    return show(Watcher(catalog, folder))
+            return plain.follow(catalog, folder, arguments.on_alert, uploads)
+        watcher = Watcher(catalog, folder)
+        if uploads is not None:
+            uploads.accompany(watcher)
+        return show(watcher)
+    finally:
+        if uploads is not None:
+            print_lines(line for sentence in uploads.close() for line in status.lines(sentence))
 
 
 def has_terminal() -> bool:

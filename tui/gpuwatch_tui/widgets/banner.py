@@ -7,6 +7,7 @@ from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.outputs import phrases
 from gpuwatch_tui.outputs.printing import clipped
+from gpuwatch_tui.syncing import live, status
 from gpuwatch_tui.widgets.scene import Scene
 from gpuwatch_tui.widgets.text import (
     FAINT,
@@ -26,7 +27,10 @@ _STALE_S = 2.5
 
 def header(scene: Scene, width: int) -> Line:
     right: Line = [(" PAUSED ", "reverse")] if scene.paused else []
-    for text, is_trouble in scene.badges.values():
+    badges = [badge for name, badge in scene.badges.items() if name != live.NOTE]
+    if scene.run is not None and (state := status.own_state(scene.run)):
+        badges.insert(0, (f"W&B {state}", state == "failing"))
+    for text, is_trouble in badges:
         right.append((f"  {clipped(text, width // 2)}", WARNING if is_trouble else FAINT))
     if scene.position[1] > 1:
         right.append((f"  {scene.position[0]}/{scene.position[1]}", FAINT))
@@ -98,6 +102,13 @@ def _diagnosis(scene: Scene, run: Run, verdict: Verdict, width: int, height: int
         lines = paragraph(phrases.all_clear(verdict, run), width, style, mark)
     rest: list[Line] = [[(f"● {note}", FAINT)] for note in phrases.caveats(run)]
     rest = [[("▲ ", _style(f)), (phrases.summary(f, run), "")] for f in others] + rest
+    if link := status.own_link(run):
+        rest.append([(f"● {link}", FAINT)])
+    note, is_trouble = scene.badges.get(live.NOTE, ("", False))
+    if is_trouble:
+        rest[:0] = paragraph(note, width, WARNING, "▲ ")
+    elif note:
+        rest.append([(f"● {note}", FAINT)])
     room = height - len(lines)
     if len(rest) > room > 0:
         rest[room - 1] = justified(rest[room - 1], [(f"  +{len(rest) - room}", FAINT)], width)

@@ -1,0 +1,65 @@
+"""`gpuwatch sync [RUN]`: sends a recording to Weights & Biases, to the end of its job."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from gpuwatch_tui.commands import options
+from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.outputs.printing import print_json, print_lines
+from gpuwatch_tui.sources.catalog import Catalog
+from gpuwatch_tui.syncing.status import Status, lines
+from gpuwatch_tui.syncing.upload import Upload, check_project
+from gpuwatch_tui.units import printable
+
+_LOOK_PERIOD_S = 0.1
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_run(parser)
+    parser.add_argument("--project", help="the W&B project (default: WANDB_PROJECT, or gpuwatch)")
+    parser.add_argument(
+        "--traces", action="store_true", help="send the profiler's traces too, as an artifact"
+    )
+    options.add_json(parser)
+
+
+def run(arguments: Namespace) -> int:
+    check_project(arguments.project)
+    catalog = Catalog()
+    folder = catalog.find(arguments.run)
+    entry = catalog.summary(folder) or catalog.open(str(folder))  # which raises, with the reason
+    upload = Upload(folder, arguments.project, arguments.traces)
+    code = 0
+    try:
+        _report_progress(upload, entry.name)
+    except KeyboardInterrupt:
+        _say("Stopping, once what is at hand has been sent. Ctrl-C again does not wait.")
+        upload.stop()
+        upload.wait()
+        code = 130
+    status = upload.status
+    if status.state == "unusable":
+        raise UsageError(status.reason)
+    if status.state == "failed":
+        _say(status.sentence(entry.name))
+        return 1
+    if arguments.json:
+        sent = {"id": status.run_id, "url": status.url, "folder": status.folder}
+        print_json(
+            {"run": {"id": entry.id, "name": entry.name}, "wandb": sent, "rows": status.rows}
+        )
+    else:
+        print_lines(lines(status.sentence(entry.name)))
+    return code
+
+
+def _report_progress(upload: Upload, name: str) -> None:
+    told = Status()
+    while not upload.wait(_LOOK_PERIOD_S):
+        if (status := upload.status).state != told.state and not status.is_final:
+            told = status
+            _say(status.sentence(name))
+
+
+def _say(sentence: str) -> None:
+    print("\n".join(map(printable, lines(sentence))), file=sys.stderr)
