@@ -12,7 +12,7 @@ def main() -> None:
     classifier = common.Classifier()
     loader = DataLoader(
         common.images(4096),
-        batch_size=64,
+        batch_size=options.batch_size or 64,
         num_workers=1,
         multiprocessing_context="spawn",
         persistent_workers=options.fixed,

@@ -16,7 +16,11 @@ _probes: SimpleNamespace | None = None
 
 
 def watch(
-    name: str | None = None, *, profile: bool | float | None = None, wandb: bool | None = None
+    name: str | None = None,
+    *,
+    profile: bool | float | None = None,
+    wandb: bool | None = None,
+    total_steps: int | None = None,
 ) -> None:
     """Publish this script's training, for the `gpuwatch` command to show.
 
@@ -26,8 +30,9 @@ def watch(
 
     `name` defaults to the script's name. `profile=True` runs torch's profiler over five steps after
     warm-up, and a number of seconds repeats that. `wandb=False` leaves the script's W&B run alone.
+    `total_steps` is how many steps this process will make, for a progress bar and the time left.
     """
-    _watch(settings.Choices(name, profile, wandb))
+    _watch(settings.Choices(name, profile, wandb, total_steps))
 
 
 def _watch_child(choices: settings.Choices) -> None:

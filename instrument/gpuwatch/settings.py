@@ -1,5 +1,6 @@
 """The GPUWATCH_* variables."""
 
+import contextlib
 import math
 import os
 import re
@@ -27,6 +28,7 @@ class Choices:
     name: str | None = None
     profile: bool | float | None = None
     wandb: bool | None = None
+    total_steps: int | None = None
 
     def update(self, later: "Choices") -> None:
         vars(self).update({key: value for key, value in vars(later).items() if value is not None})
@@ -68,4 +70,15 @@ def profile_period_s(chosen: object) -> float | None:
             return period_s
     source = "GPUWATCH_PROFILE" if chosen is None else "profile"
     say(f"{source}={value!a} is neither true, false, nor 10 seconds or more, so it is ignored")
+    return None
+
+
+def total_steps(chosen: object) -> int | None:
+    value = text("GPUWATCH_TOTAL_STEPS") if chosen is None else str(chosen)
+    with contextlib.suppress(ValueError):
+        if 0 < (steps := float(value.replace(",", "") or "nan")) < 1 << 53:
+            return math.ceil(steps)
+    if value:
+        source = "GPUWATCH_TOTAL_STEPS" if chosen is None else "total_steps"
+        say(f"{source}={value!a} is not a positive number, so it is ignored")
     return None

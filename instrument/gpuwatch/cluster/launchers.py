@@ -1,6 +1,8 @@
 """What a launcher's variables say of this process, before it has joined any group."""
 
+import json
 import os
+import sys
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -46,12 +48,30 @@ _HYDRA: Final = _Variables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", ("PMI_SIZE
 
 
 def detect() -> Launch:
-    """The one place that knows launchers. Another, such as TF_CONFIG, is one more candidate."""
+    """The one place that knows launchers."""
+    if "tensorflow" in sys.modules and (cluster := _tensorflow_cluster()) is not None:
+        return cluster
     candidates = [_read(names) for names in (_TORCHRUN, _OPEN_MPI, _SRUN, _HYDRA)]
     if found := [candidate for candidate in candidates if candidate is not None]:
         return min(found, key=lambda candidate: candidate[0])[1]  # srun may have started torchrun
     # Lightning, DeepSpeed and Ray set these. They only keep a later rank from announcing itself.
     return Launch(_number("RANK") or _number("LOCAL_RANK") or 0)
+
+
+def _tensorflow_cluster() -> Launch | None:
+    """Its workers train as one, with no group of torch's. Ray gives each job new ports."""
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG", "{}"))
+        cluster, task = config["cluster"], config["task"]
+        addresses = [*cluster.get("chief", ()), *cluster.get("worker", ())]
+        rank = addresses.index(cluster[task["type"]][task["index"]])
+        hosts = [address.rpartition(":")[0] for address in addresses]
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None
+    if len(addresses) < 2 or "ps" in cluster:  # a parameter server's workers are out of step
+        return None
+    job = [addresses, os.environ.get("SLURM_JOB_ID"), os.environ.get("RAY_JOB_ID")]
+    return Launch(rank, len(addresses), hosts[:rank].count(hosts[rank]), job, is_one_job=True)
 
 
 def _read(names: _Variables) -> tuple[int, Launch] | None:

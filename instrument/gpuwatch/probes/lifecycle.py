@@ -10,6 +10,7 @@ from gpuwatch.probes import (
     backward,
     collector,
     forward,
+    frameworks,
     guard,
     loader,
     optimizer,
@@ -34,6 +35,7 @@ def start() -> None:
         when_imported(module, pauses.install_savers)
     when_imported("torch._dynamo.callback", pauses.install_compiler)
     when_imported(wandb_hooks.MODULE, wandb_hooks.install)
+    frameworks.install()
     collector.install()
     _hook_exit()
     atexit.register(_finish)

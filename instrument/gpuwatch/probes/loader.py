@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sized
+from threading import get_ident
 from typing import Any, Final, cast
 
 from gpuwatch.probes import guard
@@ -27,22 +28,29 @@ class _Pass(Feed):
 @guarded(PROBE)
 def install(torch: Any) -> None:
     module = torch.utils.data.dataloader
-    loader, iterator = module.DataLoader, module._BaseDataLoaderIter
-    loader.__iter__ = opaque(timed(PROBE, loader.__iter__, _pass_began, _pass_ready))
+    time_passes(module.DataLoader)
+    iterator = module._BaseDataLoaderIter
     iterator.__next__ = opaque(timed(PROBE, iterator.__next__, _fetch_began, _fetch_ended))
 
 
-def _pass_began(arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[_Pass, Any] | None:
+def time_passes(loader: Any) -> None:
+    loader.__iter__ = opaque(timed(PROBE, loader.__iter__, _pass_began, _pass_ready))
+
+
+def _pass_began(arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[_Pass, Any, bool]:
     guard.wake()
     loader = arguments[0]
     feed = _describe(loader)
-    if not guard.session.detector.fetch_began(feed, _grad_enabled()):
-        return None
+    detector = guard.session.detector
+    counted = detector.fetch_began(feed, _grad_enabled())
+    outer = None if counted else detector.fetching.get(get_ident())
+    if outer is not None and outer.loader is None:  # a pipeline around this loader
+        outer.loader, outer.starts_workers = feed.loader, feed.starts_workers
     publisher = guard.session.publisher
     if feed.starts_workers and publisher is not None and publisher.inbox is not None:
         inbox = str(publisher.inbox.path)
         loader.worker_init_fn = SampledInit(loader.worker_init_fn, inbox, loader.num_workers)
-    return feed, loader
+    return feed, loader, counted
 
 
 def _describe(loader: Any) -> _Pass:
@@ -70,11 +78,14 @@ def _describe(loader: Any) -> _Pass:
     return feed
 
 
-def _pass_ready(token: tuple[_Pass, Any], iterator: Any, raised: BaseException | None) -> None:
-    feed, loader = token
+def _pass_ready(
+    token: tuple[_Pass, Any, bool], iterator: Any, raised: BaseException | None
+) -> None:
+    feed, loader, counted = token
     if isinstance(loader.worker_init_fn, SampledInit):
         loader.worker_init_fn = loader.worker_init_fn.original
-    guard.session.detector.fetch_ended(feed, None)
+    if counted:
+        guard.session.detector.fetch_ended(feed, None)
     if iterator is not None:
         iterator._gpuwatch_pass = feed
 

@@ -41,7 +41,7 @@ def _wrap_scheduled_steps(kind: type) -> None:
     """A scheduler made before watch() gave its optimizer a `step` that bypasses the class's."""
     for optimizer in gc.get_referrers(kind, *_subclasses(kind)):
         if issubclass(type(optimizer), kind) and "step" in vars(optimizer):
-            optimizer.step = _timed(optimizer.step, key=id(optimizer))
+            optimizer.step = timed_update(optimizer.step, key=id(optimizer))
 
 
 def _subclasses(base: Any) -> Iterator[Any]:
@@ -59,10 +59,10 @@ def _made(kind: type) -> None:
 
 def _wrap_step(kind: Any) -> None:
     if not getattr(kind.step, "_gpuwatch_timed", False):
-        kind.step = _timed(kind.step)
+        kind.step = timed_update(kind.step)
 
 
-def _timed(original: Callable[..., Any], key: int | None = None) -> Callable[..., Any]:
+def timed_update(original: Callable[..., Any], key: int | None = None) -> Callable[..., Any]:
     def began(arguments: tuple[Any, ...], options: dict[str, Any]) -> int | None:
         session = guard.session
         if session.dormant:

@@ -9,6 +9,7 @@ from typing import Annotated, Final, Literal
 import msgspec
 
 from gpuwatch.records.base import Part, Record
+from gpuwatch.records.goals import Goal
 from gpuwatch.records.profiles import Capture
 
 PHASES: Final = (
@@ -337,6 +338,7 @@ AnyRecord = (
     | UnusedGpus
     | Capture
     | WandbRun
+    | Goal
 )
 
 

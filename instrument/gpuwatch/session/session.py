@@ -8,10 +8,13 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, Final
 
+from msgspec.structs import replace
+
 from gpuwatch import settings
 from gpuwatch.cluster.groups import Group
 from gpuwatch.notices import say
 from gpuwatch.records import places
+from gpuwatch.records.goals import Goal
 from gpuwatch.records.structs import AnyRecord, End, ProbeOff, Progress, Start, clean_text
 from gpuwatch.session import ending, environment, identity
 from gpuwatch.timeline.device_clock import DeviceClock
@@ -45,6 +48,7 @@ class Session:
         self.dormant = True
         self._pid = os.getpid()
         self._earlier_exception = ending.uncaught_exception()
+        self._goal: Goal | None = None
         self._group: Group | None = None
         self._membership: Membership | None = None
         self._nodes: Nodes | None = None
@@ -59,6 +63,17 @@ class Session:
         self.choices.update(choices)
         if self.captures is not None:
             self.captures.period_s = settings.profile_period_s(self.choices.profile)
+            self._aim_as_told()
+
+    def aim(self, goal: Goal) -> None:
+        """Sends it if it is news. Its time is set here."""
+        if goal != self._goal and self.publisher is not None:
+            self._goal = goal
+            self.emit(replace(goal, t_ns=self.detector.now_ns()))
+
+    def _aim_as_told(self) -> None:
+        if (total := settings.total_steps(self.choices.total_steps)) is not None:
+            self.aim(Goal(0, total, total))
 
     def wake(self) -> None:
         """Makes this process a run, unless it is a loader's worker."""
@@ -97,6 +112,7 @@ class Session:
         )
         self._nodes = Nodes(publisher)
         self._join()
+        self._aim_as_told()
         os.environ[settings.PARENT] = "/".join(publisher.recorder.path.parts[-2:])
         publisher.in_background(
             "hardware sampling",

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Final, Protocol
 
+from gpuwatch.records.goals import IDLE
 from gpuwatch.records.structs import PAUSES, RECOUNT
 from gpuwatch.timeline.feeds import Feed, Feeds, Size
 from gpuwatch.timeline.ledger import (
@@ -67,6 +68,8 @@ class Detector:
         self._fetched_since_update = False
         self._updated_in_backward = False
         self._names_its_fetch = False
+        self._saw_backward = False
+        self._is_resting = False
         self._adopt_thread()
 
     def now_ns(self) -> int:
@@ -90,12 +93,16 @@ class Detector:
         """Whether a backward pass or an update that begins here and now is training."""
         if not self.on_training_thread() or self.in_backward or self.thread in self.fetching:
             return False
+        if self._is_resting:
+            self._resume()
         return self.phases.span not in (COMPILE, EVAL)
 
     def fetch_began(self, feed: Feed, with_grad: bool = True) -> bool:
         thread = get_ident()
         if thread in self.fetching:
             return False  # a loader inside a dataset, or inside `batches()`
+        if self._is_resting and thread == self.thread:
+            self._resume()
         if self.follower is not None:
             self.follower.working()
         feed.in_background = thread != self.thread or self.in_backward
@@ -121,6 +128,8 @@ class Detector:
             return False
         if self.phases.span == COMPILE:
             return False
+        if self._is_resting:
+            self._resume()
         if self.follower is not None:
             self.follower.working()
         if training_mode and with_grad:
@@ -137,7 +146,7 @@ class Detector:
             return False
         if (mistaken := self.phases.backward_began()) is not None and not self.feeds.in_mid_pass:
             mistaken.evaluating = False
-        self.in_backward = True
+        self.in_backward = self._saw_backward = True
         if self.feeds.take():
             self.phases.fed = True
         elif self.feeds.has_gone_quiet and not self._names_its_fetch:
@@ -187,9 +196,11 @@ class Detector:
         else:
             self._stepped.add(optimizer)
 
-    def step_by_hand(self, samples: int | None, tokens: int | None) -> None:
+    def step_by_hand(self, samples: int | None, tokens: int | None, count: int = 1) -> None:
         if not self.on_training_thread():
             return
+        if self._is_resting:
+            self._resume()
         phases = self.phases
         if not phases.began:
             phases.end_startup()  # so the first step, whose start nothing shows, goes untimed
@@ -197,6 +208,8 @@ class Detector:
             phases.go(GAP)
         phases.starting = False
         phases.settle()
+        if not self._saw_backward and not phases.saw_model:  # so "forward" would be a guess
+            phases.clock.move(FORWARD, OTHER)
         found_samples, found_tokens = self.feeds.end_step()
         if not self.manual:
             self.manual = True
@@ -210,17 +223,18 @@ class Detector:
         self._end_step(
             found_samples if samples is None else samples,
             found_tokens if tokens is None else tokens,
+            count,
         )
 
-    def _end_step(self, samples: int, tokens: int) -> None:
-        self.phases.steps += 1
+    def _end_step(self, samples: int, tokens: int, count: int = 1) -> None:
+        self.phases.steps += count
         self._samples += samples
         self._tokens += tokens
         if self.is_profiled:
             self.is_profiled = False
             for slot in range(STARTUP, len(self.ledger.open)):
                 self.phases.clock.move(slot, PROFILING)
-        self.phases.clock.close(1, samples, tokens)
+        self.phases.clock.close(count, samples, tokens)
         if self.follower is not None:
             self.follower.step_ended()
 
@@ -243,6 +257,8 @@ class Detector:
         # A dataset that fills its cache with `torch.save` is still a wait for data.
         if automatic and self.thread in self.fetching:
             return False
+        if self._is_resting:
+            self._resume()
         slot = self.slots.get(name)
         if slot is None:
             has_room = len(self.slots) < len(PHASE_SLOTS) + MAX_NAMED_SPANS
@@ -278,6 +294,19 @@ class Detector:
         self.phases.go(self.phases.slot)
         if changed:
             self.span_began_ns = self.phases.moved_ns - self.began_ns
+
+    def rest(self) -> None:
+        """Nothing trains from now until the next event, and that time belongs to no step."""
+        if get_ident() == self.thread and not self._is_resting and not self.phases.starting:
+            self._spans.clear()
+            self.span_began(IDLE)
+            self.phases.settle(final=True)
+            self._is_resting = True
+
+    def _resume(self) -> None:
+        self._is_resting = False
+        self.span_ended()
+        self.phases.clock.close(0, 0, 0)
 
     def recover(self) -> None:
         """After a probe has failed: the end of what it began will never be reported."""

@@ -142,7 +142,7 @@ class Phases:
         """A model in training mode is called, with gradients."""
         self.awaits_forward = False
         self.saw_model = True
-        if self.arrived and self._held is None and self._inference is None:
+        if self.arrived and self._held is None and self._inference is None and not self.updating:
             self.slot = FORWARD  # as the gap since the batch arrived will be, so the clock can wait
         else:
             if not self.arrived:

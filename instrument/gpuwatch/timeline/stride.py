@@ -147,9 +147,9 @@ class StridingDetector(Detector):
         finally:
             phases.now_ns = self.clock_ns
 
-    def step_by_hand(self, samples: int | None, tokens: int | None) -> None:
+    def step_by_hand(self, samples: int | None, tokens: int | None, count: int = 1) -> None:
         self.break_stride()
-        super().step_by_hand(samples, tokens)
+        super().step_by_hand(samples, tokens, count)
 
     def span_began(self, name: str, automatic: bool = False) -> bool:
         self.break_stride()

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, cast
 from msgspec.structs import replace
 
 from gpuwatch.records import structs
+from gpuwatch.records.goals import Goal
 from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import RECOUNT, AnyRecord, Progress, Start
 
@@ -78,6 +79,8 @@ class Shift(NamedTuple):
                     queued_ns=record.queued_ns and record.queued_ns + self.queued_ns,
                     workers_memory_t_ns=read_ns and read_ns + self.t_ns,
                 )
+            case Goal() if record.last_step is not None:
+                record = replace(record, last_step=record.last_step + steps)
             case Capture() if record.first_step is not None:
                 record = replace(record, first_step=record.first_step + steps)
         stamps = [name for name in ("t_ns", "start_ns") if hasattr(record, name)]

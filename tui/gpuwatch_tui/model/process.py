@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gpuwatch.records import structs
 from gpuwatch.records.frames import Frame
+from gpuwatch.records.goals import Goal
 from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import AnyRecord, RunState
 from gpuwatch_tui.model.attempts import NOTHING_YET, Ending, Shift, time_between
@@ -70,6 +71,7 @@ class Process:
         self.unused_gpus: Series[structs.UnusedGpus] = Series()
         self.stacks: Series[structs.Stacks] = Series(limit=64)
         self.scalars: Series[structs.Scalars] = Series()
+        self.goals: Series[Goal] = Series()
         self.lines: Series[structs.Lines] = Series(structs.merge_lines, limit=1024)
         self.gpus: defaultdict[int, Series[structs.GpuSample]] = defaultdict(
             lambda: self._thinned(Series())
@@ -177,6 +179,8 @@ class Process:
                 self.loaders = [*(seen for seen in self.loaders[-7:] if seen != record), record]
             case structs.ProbeOff():
                 self.off[record.probe] = record.reason
+            case Goal():
+                self.goals.add(record)
             case structs.WandbRun():
                 self.wandb = record
             case Capture():

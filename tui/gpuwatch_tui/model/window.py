@@ -1,5 +1,6 @@
 """What one process did between two heartbeats: the evidence for findings and for the screen."""
 
+import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Final
 
+from gpuwatch.records.goals import IDLE
 from gpuwatch.records.structs import (
     PAUSES,
     PHASES,
@@ -92,11 +94,11 @@ class Window:
 
     @cached_property
     def seconds(self) -> float:
-        """The time after start-up."""
-        return sum(spent for phase, spent in self.time_s.items() if phase != "startup")
+        """The time after start-up, less a notebook's idle time."""
+        return sum(spent for phase, spent in self.time_s.items() if phase not in ("startup", IDLE))
 
     def share(self, *phases: str) -> float:
-        return sum(self.time_s[phase] for phase in phases) / self.seconds if self.seconds else 0.0
+        return sum(self.time_s.get(phase, 0) for phase in phases) / (self.seconds or math.inf)
 
     @property
     def steps(self) -> int:
@@ -170,7 +172,7 @@ class Window:
 
 
 def _unpaused_ns(progress: Progress) -> int:
-    return progress.t_ns - sum(progress.time_ns.get(pause, 0) for pause in PAUSES)
+    return progress.t_ns - sum(progress.time_ns.get(pause, 0) for pause in (*PAUSES, IDLE))
 
 
 def site_totals(process: Process, start_ns: int, end_ns: int) -> list[SiteTotal]:

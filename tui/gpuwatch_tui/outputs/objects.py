@@ -4,9 +4,11 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from gpuwatch.records.goals import GRAPH, INSIDE_THE_GRAPH
 from gpuwatch.records.structs import GpuSample, HostSample, Stack
 from gpuwatch_tui.diagnosis.finding import Finding
 from gpuwatch_tui.diagnosis.verdict import Verdict
+from gpuwatch_tui.model.goal import headway
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.series import mean_over_time
 from gpuwatch_tui.model.steps import StepTimes
@@ -123,9 +125,14 @@ def job_figures(window: Window) -> Object:
     }
 
 
+def phase_times(time_s: dict[str, float]) -> dict[str, float | None]:
+    hidden = INSIDE_THE_GRAPH if GRAPH in time_s else ()
+    return {phase: None if phase in hidden and not s else s for phase, s in time_s.items()}
+
+
 def report(run: Run, verdict: Verdict) -> Object:
     times, pace, lead = run.step_times(), run.pace(), run.lead
-    time_s = mean_time_s(verdict.windows)
+    time_s, ahead = mean_time_s(verdict.windows), headway(run)
     stale = {*run.stale, *run.cut_short}
     environment = asdict(lead.environment) if lead.environment else {}
     return {
@@ -137,7 +144,10 @@ def report(run: Run, verdict: Verdict) -> Object:
         "samples_per_s": pace.samples_per_s,
         "tokens_per_s": pace.tokens_per_s,
         "step_s": times._asdict() if times else dict.fromkeys(StepTimes._fields),
-        "time_s": time_s,
+        "total_steps": ahead.total_steps,
+        "epoch": ahead.epoch,
+        "estimated_left_s": ahead.left_s,
+        "time_s": phase_times(time_s),
         "restarts": [
             {"steps": restart.steps, "wall_s": restart.t_ns / 1e9, "error": restart.error}
             for restart in run.restarts
@@ -148,7 +158,7 @@ def report(run: Run, verdict: Verdict) -> Object:
                 "host": window.process.start.host if window.process.start else None,
                 "stale": window.process in stale,
                 "steps": window.last.steps,
-                "time_s": window.time_s,
+                "time_s": phase_times(window.time_s),
                 **job_figures(window),
             }
             for window in verdict.windows

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gpuwatch.records.goals import GRAPH, IDLE
 from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import PHASES, HostSample, Stack
 from gpuwatch_tui import units
@@ -18,11 +19,14 @@ _ACTIVITIES = {
     "checkpoint": "saving a checkpoint",
     "compile": "compiling",
     "profiling": "profiling",
+    IDLE: "idle",
 }
 
 
 def summary(finding: Finding, run: Run) -> str:
-    return f"Rank {finding.rank}: {finding.summary}" if run.world_size > 1 else finding.summary
+    if run.world_size == 1 or finding.rank is None or finding.names_rank:
+        return finding.summary
+    return f"Rank {finding.rank}: {finding.summary}"
 
 
 def advice(finding: Finding) -> str:
@@ -46,7 +50,7 @@ def all_clear(verdict: Verdict, run: Run) -> str:
 def activity(process: Process, t_ns: int) -> str | None:
     """What a running job is doing, where that is not training."""
     now = process.progress.at(t_ns)
-    if now is None or (now.activity in PHASES and now.activity not in _ACTIVITIES):
+    if now is None or (now.activity in (*PHASES, GRAPH) and now.activity not in _ACTIVITIES):
         return None
     doing = _ACTIVITIES.get(now.activity, f"in {now.activity}")
     return f"{doing} for {units.elapsed(now.activity_ns / 1e9)}" if now.activity_ns > 1e9 else doing
@@ -153,6 +157,8 @@ def caveats(run: Run) -> list[str]:
                 notes.append(f"no profile was taken: {capture.reason}")
             elif capture.state == "summarising" and process.state != "running":
                 notes.append("the summary of the last profile is not ready")
+    if GRAPH in run.lead.progress.items[-1].time_ns:
+        notes.append("a step is one graph, so its wait for data and its passes are unknown")
     if run.damaged_frames:
         notes.append(f"{units.count(run.damaged_frames, 'damaged part')} of the journal skipped")
     elif any(process.missed_ticks for process in run.ranks):

@@ -25,9 +25,10 @@ def draw(scene: Scene, width: int, height: int) -> list[Line]:
 
 def _with_job(scene: Scene, run: Run, verdict: Verdict, width: int, height: int) -> list[Line]:
     gpus = hardware.gpu_table(scene, width)
-    figures = training.figures(scene, run, verdict, width)
+    figures = [training.figures(scene, run, verdict, width)]
+    figures += training.progress_bar(scene, run, width)
     # What is left after the least of everything: 2 of headline, figures, chart, 2 of phases, host.
-    spare = height - len(gpus) - (2 + 1 + _SHORTEST_CHART + 1 + 2 + 1)
+    spare = height - len(gpus) - (2 + len(figures) + _SHORTEST_CHART + 1 + 2 + 1)
     headline = banner.headline(scene, width, 2 + max(0, min(spare, 1 + spare // 4, 4)))
     spare -= len(headline) - 2
     phases = training.phase_bar(verdict.windows, width, 1 + (spare > 2))
@@ -55,7 +56,7 @@ def _with_job(scene: Scene, run: Run, verdict: Verdict, width: int, height: int)
     top = [
         *headline,
         *gaps[1],
-        figures,
+        *figures,
         *(chart if spare > -2 * _SHORTEST_CHART or height > 16 else []),
     ]
     top += [*phases, *extras, *gaps[0]]

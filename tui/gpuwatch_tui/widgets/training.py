@@ -4,9 +4,11 @@ import math
 import statistics
 from typing import Final
 
+from gpuwatch.records.goals import IDLE
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import where
 from gpuwatch_tui.diagnosis.verdict import Verdict
+from gpuwatch_tui.model.goal import headway
 from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.window import Window, by_line, mean_time_s
@@ -15,6 +17,7 @@ from gpuwatch_tui.widgets import charts
 from gpuwatch_tui.widgets.scene import Scene
 from gpuwatch_tui.widgets.text import (
     FAINT,
+    GOOD,
     STRONG,
     Line,
     fitted,
@@ -22,6 +25,7 @@ from gpuwatch_tui.widgets.text import (
     labelled,
     phase_colour,
     spaced,
+    width_of,
 )
 
 # Neighbours differ in texture too, for terminals and eyes without colour.
@@ -49,6 +53,24 @@ def figures(scene: Scene, run: Run, verdict: Verdict, width: int) -> Line:
     for name, scalar in scalars.values.items() if scalars else ():
         parts.append(labelled(name, units.number(scalar)))
     return spaced(parts, width)
+
+
+def progress_bar(scene: Scene, run: Run, width: int) -> list[Line]:
+    """One line, or none if the job has not said how far it means to go."""
+    ahead = headway(run, scene.end_ns if scene.paused else None)
+    parts: list[Line] = []
+    if ahead.total_steps:
+        parts.append([(f"{ahead.steps_done:,}", ""), (f" of {ahead.total_steps:,} steps", FAINT)])
+    if ahead.epoch:
+        parts.append(
+            labelled("epoch", f"{ahead.epoch:,}" + f"/{ahead.epochs or 0:,}" * bool(ahead.epochs))
+        )
+    if ahead.left_s is not None:
+        parts.append([(f"~{units.elapsed(ahead.left_s)}", STRONG), (" left", FAINT)])
+    line = spaced(parts, width)
+    if ahead.total_steps and (room := width - width_of(line) - 3) > 4:
+        line += [("   ", ""), *charts.bar((ahead.steps_done or 0) / ahead.total_steps, room, GOOD)]
+    return [line] if line else []
 
 
 def step_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
@@ -81,7 +103,7 @@ def step_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
     if last is not None and now is not None and run.state != "finished":
         # A stall shows while it is still going on.
         since_ns = max(last.t_ns, run.lead.steps.profiled_until_ns)
-        late_ns = 0 if now.activity == "profiling" else now.t_ns - since_ns
+        late_ns = 0 if now.activity in ("profiling", IDLE) else now.t_ns - since_ns
         if late_ns > 2 * (run.lead.steps.usual_ns or 0) and (late_ns > 1e9 or not now.device_timed):
             draw(since_ns, now.t_ns, late_ns, now.activity)
     known = sorted(filter(None, worst)) or [1.0]
@@ -95,6 +117,7 @@ def phase_bar(windows: list[Window], width: int, most_lines: int) -> list[Line]:
     time_s = mean_time_s(windows)
     if any(spent for phase, spent in time_s.items() if phase != "startup"):
         del time_s["startup"]
+    time_s.pop(IDLE, None)
     total_s = sum(time_s.values()) or 1.0
     shares = {phase: spent / total_s for phase, spent in time_s.items() if spent / total_s >= 0.005}
     sampled = any(window.last.data_sampled for window in windows)

@@ -1,3 +1,4 @@
+from gpuwatch.records.goals import GRAPH, IDLE
 from gpuwatch.records.structs import PHASES, Place, Progress, Stack
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Case, Finding, where
@@ -23,6 +24,8 @@ def check(case: Case) -> Finding | None:
         return Finding(
             "hang", summary, f"Run: kill -CONT {pid}", process.rank, silent_s, urgent=True
         )
+    if now.activity == IDLE:
+        return None
     stacks = stacks_of(window)
     quiet_s = now.quiet_ns / 1e9 + silent_s
     if quiet_s < (_LONG_WORK_S if _is_long_work(now, stacks, case) else limit_s):
@@ -83,7 +86,9 @@ def _is_long_work(now: Progress, stacks: list[Stack], case: Case) -> bool:
 
 def _is_slow_by_nature(now: Progress) -> bool:
     # A profiled step moves as any other does; starting and stopping the profiler are spans.
-    is_span = now.activity not in PHASES or (now.activity == "profiling" and now.activity_ns > 0)
+    is_span = now.activity not in (*PHASES, GRAPH) or (
+        now.activity == "profiling" and now.activity_ns > 0
+    )
     return is_span or now.activity in _LONG_WORK or not now.steps
 
 

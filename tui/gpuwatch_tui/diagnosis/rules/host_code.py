@@ -1,3 +1,4 @@
+from gpuwatch.records.goals import GRAPH
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Case, Finding, at, culprit, sampled_lines, timed
 from gpuwatch_tui.model.window import SiteTotal
@@ -53,10 +54,13 @@ def _between_steps(case: Case) -> Finding | None:
     window = case.window
     between = window.sites(["other"])
     totals = [total for total in between if total.site.role not in _PART_OF_TRAINING]
+    # Where no probe sees the model, as with JAX, `other` holds the training itself.
+    sees_training = window.share("forward", "backward", "optimizer", GRAPH) > 0
+    totals = [total for total in totals if sees_training or total.site.role == "logging"]
     sampled_s = sum(total.seconds for total in between)
     # The probes time the span; samples only say how much of it is `zero_grad` and the like.
     lost_s = window.time_s["other"] * sum(t.seconds for t in totals) / sampled_s if between else 0.0
-    if not between and window.share("other") > _SURELY_NOT_UPKEEP:
+    if sees_training and not between and window.share("other") > _SURELY_NOT_UPKEEP:
         lost_s = window.time_s["other"]
     inside_s = 0.0
     if not window.last.device_timed:  # on a device, queued work may hide these

@@ -1,9 +1,10 @@
+from gpuwatch.records.goals import GRAPH
 from gpuwatch.records.profiles import LAUNCHING
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Case, Finding
 from gpuwatch_tui.diagnosis.rules.idle_gpu import is_idle
 
-_LAUNCHING = ("forward", "backward", "optimizer")
+_LAUNCHING = ("forward", "backward", "optimizer", GRAPH)
 _MOST_BUSY = 0.6  # of the time spent launching
 _MOST_MEMORY = 0.45
 

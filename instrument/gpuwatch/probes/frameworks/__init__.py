@@ -1,0 +1,36 @@
+"""What the general probes cannot see in a framework. Each file loads after its framework."""
+
+import importlib
+from functools import partial
+from typing import Any, Final
+
+from gpuwatch.probes.guard import guarded
+from gpuwatch.probes.imports import when_imported
+
+# a framework's module: the file here, and its function that takes the module
+_PROBES: Final = {
+    "lightning.pytorch": "lightning.install",
+    "pytorch_lightning": "lightning.install",
+    "transformers.trainer": "hugging_face.install",
+    "deepspeed.runtime.engine": "deepspeed.install",
+    "keras": "keras.install",
+    "ray.data.iterator": "ray.install_data",
+    "ray.train.v2._internal.execution.worker_group.thread_runner": "ray.install_train",
+    "torchdata.stateful_dataloader": "loaders.install_stateful",
+    "webdataset": "loaders.install_web",
+    "ipykernel.zmqshell": "notebook.install",
+}
+
+
+def install() -> None:
+    for module, probe in _PROBES.items():
+        file, function = probe.split(".")
+        when_imported(module, partial(guarded(name_of(file))(_load), file, function))
+
+
+def name_of(file: str) -> str:
+    return f"the {file.rpartition('.')[2].replace('_', ' ')} probe"
+
+
+def _load(file: str, function: str, module: Any) -> None:
+    getattr(importlib.import_module(f"{__name__}.{file}"), function)(module)

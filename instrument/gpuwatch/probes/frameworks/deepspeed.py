@@ -1,0 +1,14 @@
+"""DeepSpeed: ZeRO steps the script's optimizer once for each group, and that is all one update."""
+
+from typing import Any, Final
+
+from gpuwatch.probes import optimizer
+from gpuwatch.probes.frameworks import hooks, name_of
+
+PROBE: Final = name_of(__name__)
+
+
+def install(module: Any) -> None:
+    engine = module.DeepSpeedEngine
+    engine._take_model_step = optimizer.timed_update(engine._take_model_step)
+    hooks.as_pause(PROBE, engine, "save_checkpoint", "checkpoint")
