@@ -39,6 +39,7 @@ _COMMANDS = {
     "trace": ("trace", "summarise profiler trace files", "trace before.json.gz after.json.gz"),
     "sync": ("sync", "send a run to Weights & Biases", "sync exp-7"),
     "exporter": ("exporter", "serve Prometheus metrics", "exporter --port 9555"),
+    "doctor": ("doctor", "check the set-up, and say how to mend it", "doctor"),
     "_stream": ("stream", "", ""),
 }
 

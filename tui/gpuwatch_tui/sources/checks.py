@@ -1,0 +1,191 @@
+"""Tries each thing that gpuwatch depends on, in this environment. Nothing leaves the machine."""
+
+import importlib.metadata
+import netrc
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final, Literal, NamedTuple
+
+from gpuwatch import settings
+from gpuwatch.records import places
+from gpuwatch_tui import units
+from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.model.machine import faults
+from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.sources.catalog import Catalog
+from gpuwatch_tui.sources.local import LocalSampler
+
+_OLDEST_TORCH: Final = (2, 5)
+_PATIENCE_S: Final = 180
+_LITTLE_ROOM_BYTES: Final = 1 << 30
+# On the CPU, so that it takes no memory from a job on the GPU.
+_TRIAL: Final = """
+import gpuwatch; gpuwatch.watch()
+import io, torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for epoch in range(2):
+    for batch in torch.utils.data.DataLoader(torch.ones(10, 2), 4):
+        model(batch).sum().backward()
+        optimizer.step()
+    torch.save(model.state_dict(), io.BytesIO())
+    with torch.no_grad():
+        for batch in torch.utils.data.DataLoader(torch.ones(10, 2), 4):
+            model.eval()(batch)
+    model.train()
+"""
+_TRIAL_PHASES: Final = ("data", "forward", "backward", "optimizer", "eval", "checkpoint")
+_BY_HAND: Final = "gpuwatch.batches(), step() and phase() work without it."
+
+
+class Check(NamedTuple):
+    name: str
+    state: Literal["ok", "note", "problem"]
+    detail: str
+    advice: str | None = None
+
+
+def run_all() -> Iterator[Check]:
+    if not settings.is_on("GPUWATCH"):
+        yield Check("shim", "problem", "GPUWATCH=0 turns it off", "Unset GPUWATCH.")
+    yield from (check() for check in (_driver, _run_folder, _socket, _terminal, _wandb, _torch))
+    if _version("torch"):
+        yield _probes()
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _driver() -> Check:
+    sampler = LocalSampler()
+    machine = sampler.snapshot()
+    sampler.close()
+    gpus = machine.latest_gpus()
+    if not gpus:
+        return Check(
+            "driver",
+            "problem" if os.path.exists("/dev/nvidiactl") else "note",
+            machine.gpu_error or "No GPU was found",
+            "Training is still timed. GPU figures need nvidia-smi to work, or docker --gpus.",
+        )
+    if faulty := [f"GPU {gpu.index}: {', '.join(faults(gpu))}" for gpu in gpus if faults(gpu)]:
+        return Check("driver", "problem", "; ".join(faulty), "See nvidia-smi and dmesg.")
+    names = ", ".join(dict.fromkeys(gpu.name or "unnamed" for gpu in gpus))
+    return Check("driver", "ok", f"{units.count(len(gpus), 'GPU')}: {names}")
+
+
+def _run_folder() -> Check:
+    folder, advice = (
+        places.runs_folder(),
+        "Set GPUWATCH_DIR to another, for the job and the viewer.",
+    )
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b".")
+        free_bytes = shutil.disk_usage(folder).free
+    except OSError as error:
+        return Check("run folder", "problem", f"Cannot write to {folder}: {error.strerror}", advice)
+    detail = f"{folder}, with {units.size(free_bytes)} free"
+    if free_bytes < _LITTLE_ROOM_BYTES:
+        return Check("run folder", "note", detail, "Make room: gpuwatch runs --prune 30")
+    return Check("run folder", "ok", detail)
+
+
+def _socket() -> Check:
+    import zmq
+
+    try:
+        path = places.socket_folder() / f"doctor-{os.getpid()}"
+        with zmq.Context() as context, context.socket(zmq.ROUTER) as socket:
+            socket.bind(f"ipc://{path}")
+            path.unlink()
+    except (OSError, zmq.ZMQError) as error:
+        advice = "Without it the view reads the journal, and cannot ask for a profile or stacks."
+        return Check("socket", "problem", str(error), advice)
+    if not zmq.has("curve"):
+        advice = "To follow other nodes with no shared folder, install pyzmq from its wheel."
+        return Check("socket", "note", "This ZeroMQ cannot encrypt", advice)
+    return Check("socket", "ok", f"{path.parent}, with ZeroMQ {zmq.zmq_version()}")
+
+
+def _terminal() -> Check:
+    kind = os.environ.get("TERM", "dumb")
+    if kind == "dumb" or not sys.stdout.isatty():
+        advice = "In a pipe, or with TERM=dumb, the view prints plain lines. Over ssh, use ssh -t."
+        return Check("terminal", "note", "This is not a full terminal", advice)
+    columns, rows = shutil.get_terminal_size()
+    detail = f"{kind}, {columns}×{rows}, {sys.stdout.encoding}"
+    if "utf" not in sys.stdout.encoding.lower():
+        return Check("terminal", "note", detail, "Charts are drawn in ASCII. Set LANG=C.UTF-8.")
+    if columns < 80 or rows < 24:
+        return Check("terminal", "note", detail, "Some figures are left out under 80×24.")
+    return Check("terminal", "ok", detail)
+
+
+def _wandb() -> Check:
+    if (version := _version("wandb")) is None:
+        return Check("W&B", "note", "Not installed", "To sync runs: pip install wandb")
+    if (mode := settings.text("WANDB_MODE").lower()) in ("offline", "dryrun", "disabled"):
+        return Check("W&B", "ok", f"{version}, with WANDB_MODE={mode}")
+    try:
+        hosts = list(netrc.netrc(os.environ.get("NETRC")).hosts)
+    except (OSError, ValueError, netrc.NetrcParseError):
+        hosts = []
+    server = settings.text("WANDB_BASE_URL") or "api.wandb.ai"
+    if settings.text("WANDB_API_KEY") or any(host in server for host in hosts):
+        return Check("W&B", "ok", f"{version}, with a key; the server was not asked")
+    return Check("W&B", "note", f"{version}, with no key", "To sync runs: wandb login")
+
+
+def _torch() -> Check:
+    if (version := _version("torch")) is None:
+        return Check("torch", "note", f"Not installed for {sys.executable}", _BY_HAND)
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TORCH:
+        advice = f"Detection has been tried from 2.5 on. {_BY_HAND}"
+        return Check("torch", "problem", f"{version} is too old", advice)
+    return Check("torch", "ok", version)
+
+
+def _probes() -> Check:
+    """Trains a few steps, and reads back what was recorded."""
+    with tempfile.TemporaryDirectory() as folder:
+        variables = {name: value for name, value in os.environ.items() if "GPUWATCH" not in name}
+        try:
+            trial = subprocess.run(
+                [sys.executable, "-c", _TRIAL],
+                env=variables | {"GPUWATCH_DIR": folder, "CUDA_VISIBLE_DEVICES": ""},
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_PATIENCE_S,
+            )
+            run = Catalog(Path(folder)).open(None)
+        except (subprocess.TimeoutExpired, UsageError):
+            return Check("probes", "problem", "A trial of six steps recorded nothing", _BY_HAND)
+    if trial.returncode:
+        return Check("probes", "problem", f"A trial failed: {run.error}", "Reinstall torch.")
+    return _judge_trial(run)
+
+
+def _judge_trial(run: Run) -> Check:
+    time_ns = run.lead.progress.items[-1].time_ns
+    works = {"steps": run.steps() == 6, "samples": run.samples() == 20}
+    works |= {phase: phase in time_ns for phase in _TRIAL_PHASES}
+    seen = ", ".join(name for name, is_right in works.items() if is_right) or "nothing"
+    wrong = [f"{part} is off ({why})" for part, why in run.lead.off.items()]
+    wrong += [f"{name} went unseen" for name, is_right in works.items() if not is_right]
+    if wrong:
+        advice = f"Try another version of torch, or a newer gpuwatch. {_BY_HAND}"
+        return Check("probes", "problem", f"A trial measured {seen}; {'; '.join(wrong)}", advice)
+    return Check("probes", "ok", f"A trial on the CPU measured {seen}")
