@@ -117,8 +117,9 @@ class Gateway(Server):
             size = os.fstat(file.fileno()).st_size
         if not data and time.monotonic() - sent < _SIGN_OF_LIFE_S:
             return False
-        is_growing = self._publisher.recorder.working
-        piece = msgspec.msgpack.encode(JournalPiece(offset, data, size, is_growing))
+        recorder = self._publisher.recorder
+        is_prompt = recorder.working and not recorder.period_s
+        piece = msgspec.msgpack.encode(JournalPiece(offset, data, size, is_prompt))
         try:
             self.socket.send_multipart([viewer, piece], zmq.NOBLOCK)
         except zmq.Again:  # try again soon, unless it has stopped reading

@@ -40,7 +40,7 @@ class JournalPiece(msgspec.Struct, array_like=True, frozen=True):
     offset: int
     data: bytes
     size: int
-    is_growing: bool
+    is_prompt: bool  # false once the journal is thinned, or has stopped
 
 
 Request = Follow | SendStacks | TakeProfile | SendJournal

@@ -118,8 +118,15 @@ class Run:
 
     @property
     def state(self) -> RunState:
-        is_running = any(process.state == "running" for process in self.ranks)
+        left_behind = self._left_behind()
+        is_running = any(not p.is_over and p not in left_behind for p in self.ranks)
         return "running" if is_running or self.awaits_restart else self.culprit.state
+
+    def _left_behind(self) -> set[Process]:
+        """Copies that are silent, though every rank that we can see for ourselves has ended."""
+        if not all(p.is_over or p.pulse.is_copy for p in self.ranks):
+            return set()
+        return {p for p in self.ranks if not p.is_over and p.overdue_s > _STALE_S}
 
     @property
     def awaits_restart(self) -> bool:
@@ -129,12 +136,15 @@ class Run:
     def stale(self) -> list[Process]:
         """Ranks on other machines that have fallen silent, and may only be cut off."""
         unseen = (p for p in self.ranks if p.pulse.status == "unknown" and not p.is_over)
-        return [process for process in unseen if process.overdue_s > _STALE_S]
+        left_behind = self._left_behind()
+        return [p for p in unseen if p.overdue_s > _STALE_S and p not in left_behind]
 
     @property
     def cut_short(self) -> list[Process]:
         """Far ranks whose copies stop where the last viewer left, and not where they ended."""
-        copies = [p for p in self.ranks if p.pulse.is_copy and p.end is None and p.is_over]
+        left_behind = self._left_behind()
+        copies = [p for p in self.ranks if p.pulse.is_copy and p.end is None]
+        copies = [p for p in copies if p.is_over or p in left_behind]
         if not copies or self.lead.state == "finished":
             return copies
         steps, step_s = self.steps(), (self.lead.steps.usual_ns or 0) / 1e9

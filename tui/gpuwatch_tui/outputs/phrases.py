@@ -122,7 +122,7 @@ def _silences(run: Run) -> Iterator[str]:
         yield f"{who}: stale, last heard {units.elapsed(min(p.pulse.silent_s for p in found))} ago"
     for who, found in _by_host(run.cut_short):
         step = min(process.ending().steps for process in found)
-        yield f"{who}: seen only up to step {step:,}, so totals fall short. Copy the run's folders"
+        yield f"{who}: seen only up to step {step:,}, so totals may fall short"
 
 
 def _restarts(run: Run) -> Iterator[str]:

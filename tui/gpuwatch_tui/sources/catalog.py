@@ -108,7 +108,7 @@ class Catalog:
 
     def find(self, wanted: str | None) -> Path:
         """`wanted` is a name, the start of an id, or a folder. Left out, it is the newest run."""
-        if wanted and os.sep in wanted and _holds_a_run(folder := _as_folder(wanted)):
+        if wanted and os.sep in wanted and folders.journals_of(folder := _as_folder(wanted)):
             return folder
         entries = self.entries()
         if not wanted:
@@ -122,7 +122,7 @@ class Catalog:
             )
         if named := [entry for entry in entries if wanted in (entry.name, entry.id)]:
             return named[0].folder
-        if _holds_a_run(folder := _as_folder(wanted)):
+        if folders.journals_of(folder := _as_folder(wanted)):
             return folder
         matching = [entry.folder for entry in entries if entry.id.startswith(wanted)]
         if not matching:  # a parent may have spawned several runs, and stands for the newest
@@ -154,13 +154,9 @@ def _as_folder(text: str) -> Path:
     return path.parent if path.suffix == places.JOURNAL_SUFFIX else path
 
 
-def _holds_a_run(folder: Path) -> bool:
-    return bool(folders.journals_in(folder) or folders.from_other_nodes(folder, {}))
-
-
 def _journals(folder: Path) -> folders.Journals:
-    own = folders.journals_in(folder)
-    return folders.merge(own, folders.from_other_nodes(folder, own)) if own else {}
+    """A folder that is no run is not searched, unless the user names it."""
+    return folders.journals_of(folder) if folders.journals_in(folder) else {}
 
 
 def _glance(folder: Path, journals: folders.Journals) -> Run:

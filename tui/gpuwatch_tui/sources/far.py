@@ -63,9 +63,9 @@ class FarRank:
             self._is_following = True
             self._socket.ask(Follow(after=max(0, last_tick - 1)))
 
-    def follow_if_needed(self, last_tick: int, is_thinned: bool) -> None:
+    def follow_if_needed(self, last_tick: int) -> None:
         """The journal gives the present too, unless it is thinned or has stopped."""
-        if self.has_answered and not self.is_behind and (is_thinned or self._lacks_journal):
+        if self.has_answered and not self.is_behind and self._lacks_journal:
             self._follow(last_tick)
 
     def receive(self, timeout_s: float = 0.0) -> list[Frame]:
@@ -90,7 +90,7 @@ class FarRank:
             return
         self._offset += len(piece.data)
         self.is_behind = self._offset < piece.size
-        self._lacks_journal |= not piece.is_growing
+        self._lacks_journal |= not piece.is_prompt
         if not piece.data:
             return
         # Other viewers write the same bytes at the same offsets, so none needs a lock.

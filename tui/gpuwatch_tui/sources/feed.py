@@ -10,6 +10,7 @@ from typing import Final
 
 from gpuwatch.records.frames import Frame
 from gpuwatch.records.journal import JournalReader, first_and_last_frames
+from gpuwatch.records.places import COPY_SUFFIX
 from gpuwatch.records.requests import Follow, Request
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.process import Process
@@ -61,6 +62,16 @@ class Feed:
     def _last_tick(self) -> int:
         return self.process.last_tick if self.is_current else 0
 
+    def use_journal(self, path: Path) -> None:
+        # The folder is shared after all: a file server can be slow to list a new file.
+        if self.far is not None and self.far.copy not in (None, path):
+            self.far.close()
+            with contextlib.suppress(OSError):
+                path.with_suffix(COPY_SUFFIX).unlink()
+            self.far = None
+        self.reader = JournalReader(path)
+        self.read()
+
     def connect(self, address: Path) -> None:
         self.read()
         self.address, self.socket = address, JobSocket.try_open(address)
@@ -87,10 +98,8 @@ class Feed:
         self._is_streaming |= bool(frames) and self.socket is not None
         if process.progress.latest is not before and self._has_looked:
             self._heard = time.monotonic()
-        if self.far is not None and (now := process.progress.latest) is not None:
-            self.far.follow_if_needed(self._last_tick(), now.journal_period_ns > 0)
-        elif self.far is not None:
-            self.far.follow_if_needed(0, False)
+        if self.far is not None:
+            self.far.follow_if_needed(self._last_tick())
         if process.start is not start and self.address is not None and process.start is not None:
             self.has_moved = process.start.revision > 0 and not self.address.exists()
 

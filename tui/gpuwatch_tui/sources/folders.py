@@ -36,6 +36,12 @@ def journals_in(folder: Path, names: list[str] | None = None) -> Journals:
     }
 
 
+def journals_of(folder: Path) -> Journals:
+    """All of the run's, with those copied from other nodes."""
+    own = journals_in(folder)
+    return merge(own, from_other_nodes(folder, own))
+
+
 def is_copy(journal: Path | None) -> bool:
     return journal is not None and journal.name.endswith(places.COPY_SUFFIX)
 

@@ -29,8 +29,8 @@ _PORTS_OUTLIVE_S: Final = 300.0
 
 
 def journals(folder: Path) -> dict[int, Path]:
-    """Of each rank's latest attempt. `folders.journals_in` has the earlier ones too."""
-    return {rank: path for (_, rank), path in sorted(folders.journals_in(folder).items())}
+    """Of each rank's latest attempt. `folders.journals_of` has the earlier ones too."""
+    return {rank: path for (_, rank), path in sorted(folders.journals_of(folder).items())}
 
 
 class Follower:
@@ -111,8 +111,7 @@ class Follower:
             for rank in ranks:
                 feed, path = self._feed(attempt, rank), self._journals[attempt, rank]
                 if feed is not None and feed.journal != path:
-                    feed.reader = JournalReader(path)
-                    feed.read()
+                    feed.use_journal(path)
 
     def _finish_before(self, attempt: int) -> None:
         for feed in self._feeds.values():
