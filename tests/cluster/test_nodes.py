@@ -114,7 +114,7 @@ def test_a_far_rank_that_stops_is_stale_and_one_that_dies_is_named(box):
         follow_until(follower, lambda run: [process.rank for process in run.stale] == [1])
         assert follower.run.state == "running"
         far_rank(box).kill()
-        follow_until(follower, lambda run: run.state == "killed")
+        follow_until(follower, lambda run: run.state == "killed" and run.process(1).is_over)
         assert follower.run.error.startswith("Rank 1: it has ended, and only its own node")
 
 
