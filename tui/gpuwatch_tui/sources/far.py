@@ -28,6 +28,7 @@ class FarRank:
         self.peer = peer
         self.copy = copy
         self.has_answered = False
+        self.fetched_bytes = 0
         self.is_behind = False
         self.is_gone = False  # its node answers, and its port is closed
         self._keys = (peer.public_key, directory.public_key, directory.secret_key)
@@ -89,6 +90,7 @@ class FarRank:
         if self.copy is None or piece.offset != self._offset:
             return
         self._offset += len(piece.data)
+        self.fetched_bytes += len(piece.data)
         self.is_behind = self._offset < piece.size
         self._lacks_journal |= not piece.is_prompt
         if not piece.data:

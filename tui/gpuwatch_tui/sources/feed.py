@@ -34,7 +34,7 @@ class Feed:
         self.has_moved = False  # to another run, or another rank
         self._apply = apply
         self._is_streaming = False
-        self._has_looked = False
+        self._has_looked = self._has_ended = False
         self._heard: float | None = None  # on our clock, once we have seen it say something new
         self._began = time.monotonic()
 
@@ -88,6 +88,9 @@ class Feed:
         process = self.process
         before, start = process.progress.latest, process.start
         frames = self.socket.receive(timeout_s) if self.socket else []
+        if frames and self.socket and not self._is_streaming and self.reader is None:
+            while more := self.socket.receive(0.02):  # its past comes in several messages
+                frames += more
         if self.far is not None and self.socket is None:
             frames = self.far.receive(timeout_s)
         if not self._is_streaming or self._leave_a_gap(frames):
@@ -124,21 +127,22 @@ class Feed:
             self._apply(self.process, last)
 
     def look(self) -> None:
-        """Takes the pulse. That of a process that has just spoken needs no look at /proc."""
+        """Takes the pulse. One that has just spoken needs no look at /proc or at a file server."""
         process, now = self.process, time.monotonic()
-        is_fresh = self._heard is not None and now - self._heard < 1
-        if not self.is_current:
-            return
-        if is_fresh and process.end is None and process.pulse.status == "alive":
-            process.pulse = dataclasses.replace(process.pulse, silent_s=now - (self._heard or now))
+        if not self.is_current or (self._has_ended and not process.pulse.awaits_restart):
             return
         silent_s = None if self._heard is None else now - self._heard
+        if silent_s is not None and silent_s < 1 and not self.is_over:
+            status = "alive" if process.pulse.status == "stopped" else process.pulse.status
+            process.pulse = dataclasses.replace(process.pulse, status=status, silent_s=silent_s)
+            return
         is_gone = self.far is not None and self.far.is_gone
         pulse = take_pulse(process, self.journal, silent_s, now - self._began, is_gone)
         if pulse.status == "dead" and not self.is_over:  # it may have said its last as it went
             self.read()
             self._read_journals_end()
         process.pulse, self._has_looked = pulse, True
+        self._has_ended = self.is_over
 
     def close(self) -> None:
         for link in (self.socket, self.far):

@@ -177,10 +177,10 @@ class Follower:
         deadline = time.monotonic() + patience_s
         limit = time.monotonic() + max(patience_s, _CATCHING_UP_S)
         while waiting := [feed for feed in self._feeds.values() if feed.is_waiting]:
-            ticks = sum(feed.process.last_tick for feed in waiting)
+            fetched = _fetched_bytes(waiting)
             for feed in waiting:
                 feed.read(0.01 if patience_s and feed is waiting[0] else 0.0)
-            if sum(feed.process.last_tick for feed in waiting) > ticks:
+            if _fetched_bytes(waiting) > fetched:
                 patience_s, deadline = _FIRST_ANSWER_S, time.monotonic() + _FIRST_ANSWER_S
             if time.monotonic() >= (deadline if to_the_end else min(deadline, limit)):
                 return
@@ -212,6 +212,10 @@ class Follower:
     def close(self) -> None:
         for feed in self._feeds.values():
             feed.close()
+
+
+def _fetched_bytes(feeds: list[Feed]) -> int:
+    return sum(feed.far.fetched_bytes for feed in feeds if feed.far)
 
 
 def _has_left(feed: Feed) -> bool:
