@@ -48,7 +48,9 @@ class Membership:
         self._alone = Seat(alone.run_id)
         self._launch = launch = launchers.detect()
         self._note = f"launch-{new_id(launch.agent, launch.local_rank, program)}"
-        self._earlier = notes.read(self._note, Attempt) if launch.agent else None
+        # Behind a shell, the same script again may be the shell's next job, and no restart.
+        may_resume = launch.agent and (launch.job is not None or launch.restarts)
+        self._earlier = notes.read(self._note, Attempt) if may_resume else None
         self._launched = self._seat_by_launcher()
         self._seat = self._launched if launch.job is not None else self._alone
         self._is_settled = False  # it is in a group, or has trained without one
