@@ -10,6 +10,7 @@ from typing import Final
 
 from gpuwatch.records.frames import Frame
 from gpuwatch.records.journal import JournalReader, first_and_last_frames
+from gpuwatch.records.places import COPY_SUFFIX
 from gpuwatch.records.requests import Follow, Request
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.process import Process
@@ -33,7 +34,7 @@ class Feed:
         self.has_moved = False  # to another run, or another rank
         self._apply = apply
         self._is_streaming = False
-        self._has_looked = False
+        self._has_looked = self._has_ended = False
         self._heard: float | None = None  # on our clock, once we have seen it say something new
         self._began = time.monotonic()
 
@@ -61,6 +62,16 @@ class Feed:
     def _last_tick(self) -> int:
         return self.process.last_tick if self.is_current else 0
 
+    def use_journal(self, path: Path) -> None:
+        # The folder is shared after all: a file server can be slow to list a new file.
+        if self.far is not None and self.far.copy not in (None, path):
+            self.far.close()
+            with contextlib.suppress(OSError):
+                path.with_suffix(COPY_SUFFIX).unlink()
+            self.far = None
+        self.reader = JournalReader(path)
+        self.read()
+
     def connect(self, address: Path) -> None:
         self.read()
         self.address, self.socket = address, JobSocket.try_open(address)
@@ -77,6 +88,9 @@ class Feed:
         process = self.process
         before, start = process.progress.latest, process.start
         frames = self.socket.receive(timeout_s) if self.socket else []
+        if frames and self.socket and not self._is_streaming and self.reader is None:
+            while more := self.socket.receive(0.02):  # its past comes in several messages
+                frames += more
         if self.far is not None and self.socket is None:
             frames = self.far.receive(timeout_s)
         if not self._is_streaming or self._leave_a_gap(frames):
@@ -87,10 +101,8 @@ class Feed:
         self._is_streaming |= bool(frames) and self.socket is not None
         if process.progress.latest is not before and self._has_looked:
             self._heard = time.monotonic()
-        if self.far is not None and (now := process.progress.latest) is not None:
-            self.far.follow_if_needed(self._last_tick(), now.journal_period_ns > 0)
-        elif self.far is not None:
-            self.far.follow_if_needed(0, False)
+        if self.far is not None:
+            self.far.follow_if_needed(self._last_tick())
         if process.start is not start and self.address is not None and process.start is not None:
             self.has_moved = process.start.revision > 0 and not self.address.exists()
 
@@ -115,21 +127,22 @@ class Feed:
             self._apply(self.process, last)
 
     def look(self) -> None:
-        """Takes the pulse. That of a process that has just spoken needs no look at /proc."""
+        """Takes the pulse. One that has just spoken needs no look at /proc or at a file server."""
         process, now = self.process, time.monotonic()
-        is_fresh = self._heard is not None and now - self._heard < 1
-        if not self.is_current:
-            return
-        if is_fresh and process.end is None and process.pulse.status == "alive":
-            process.pulse = dataclasses.replace(process.pulse, silent_s=now - (self._heard or now))
+        if not self.is_current or (self._has_ended and not process.pulse.awaits_restart):
             return
         silent_s = None if self._heard is None else now - self._heard
+        if silent_s is not None and silent_s < 1 and not self.is_over:
+            status = "alive" if process.pulse.status == "stopped" else process.pulse.status
+            process.pulse = dataclasses.replace(process.pulse, status=status, silent_s=silent_s)
+            return
         is_gone = self.far is not None and self.far.is_gone
         pulse = take_pulse(process, self.journal, silent_s, now - self._began, is_gone)
         if pulse.status == "dead" and not self.is_over:  # it may have said its last as it went
             self.read()
             self._read_journals_end()
         process.pulse, self._has_looked = pulse, True
+        self._has_ended = self.is_over
 
     def close(self) -> None:
         for link in (self.socket, self.far):

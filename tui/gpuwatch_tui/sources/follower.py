@@ -29,8 +29,8 @@ _PORTS_OUTLIVE_S: Final = 300.0
 
 
 def journals(folder: Path) -> dict[int, Path]:
-    """Of each rank's latest attempt. `folders.journals_in` has the earlier ones too."""
-    return {rank: path for (_, rank), path in sorted(folders.journals_in(folder).items())}
+    """Of each rank's latest attempt. `folders.journals_of` has the earlier ones too."""
+    return {rank: path for (_, rank), path in sorted(folders.journals_of(folder).items())}
 
 
 class Follower:
@@ -111,8 +111,7 @@ class Follower:
             for rank in ranks:
                 feed, path = self._feed(attempt, rank), self._journals[attempt, rank]
                 if feed is not None and feed.journal != path:
-                    feed.reader = JournalReader(path)
-                    feed.read()
+                    feed.use_journal(path)
 
     def _finish_before(self, attempt: int) -> None:
         for feed in self._feeds.values():
@@ -178,10 +177,10 @@ class Follower:
         deadline = time.monotonic() + patience_s
         limit = time.monotonic() + max(patience_s, _CATCHING_UP_S)
         while waiting := [feed for feed in self._feeds.values() if feed.is_waiting]:
-            ticks = sum(feed.process.last_tick for feed in waiting)
+            fetched = _fetched_bytes(waiting)
             for feed in waiting:
                 feed.read(0.01 if patience_s and feed is waiting[0] else 0.0)
-            if sum(feed.process.last_tick for feed in waiting) > ticks:
+            if _fetched_bytes(waiting) > fetched:
                 patience_s, deadline = _FIRST_ANSWER_S, time.monotonic() + _FIRST_ANSWER_S
             if time.monotonic() >= (deadline if to_the_end else min(deadline, limit)):
                 return
@@ -213,6 +212,10 @@ class Follower:
     def close(self) -> None:
         for feed in self._feeds.values():
             feed.close()
+
+
+def _fetched_bytes(feeds: list[Feed]) -> int:
+    return sum(feed.far.fetched_bytes for feed in feeds if feed.far)
 
 
 def _has_left(feed: Feed) -> bool:
