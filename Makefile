@@ -10,7 +10,7 @@ demo: .venv/installed
 test: lint
 	$(BIN)/pytest --numprocesses 3
 
-test-all: lint
+test-all: lint .venv/frameworks .venv-no-torch/installed
 	$(BIN)/pytest --numprocesses 3 --system
 
 lint: .venv/installed
@@ -19,10 +19,15 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+# Each says whether it met its targets, and one that did not stops none of the others.
 bench: .venv/installed
 	$(INSTALL) --group bench
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/background.py
+	-$(BIN)/python benchmarks/overhead.py
+	-$(BIN)/python benchmarks/background.py
+	-$(BIN)/python benchmarks/footprint.py
+	-$(BIN)/python benchmarks/viewer.py
+	-$(BIN)/python benchmarks/ranks.py
+	-$(BIN)/python benchmarks/history.py
 	$(if $(TRACE),$(BIN)/python benchmarks/traces.py $(TRACE))
 
 scorecard: .venv/installed
@@ -33,4 +38,14 @@ scorecard: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(INSTALL) --editable ".[demo,parquet,wandb]" --group dev
+	touch $@
+
+.venv/frameworks: .venv/installed
+	$(INSTALL) --group frameworks
+	touch $@
+
+.venv-no-torch/installed: .venv/installed
+	$(PYTHON) -m venv .venv-no-torch
+	$(BIN)/python -m pip --python .venv-no-torch install --quiet --constraint constraints.txt \
+		--editable . --group no-torch
 	touch $@

@@ -1,86 +1,35 @@
-"""The command line. A command's code is imported only when it runs, to keep start-up short."""
+"""The command line: finds the command, runs it, and turns what goes wrong into one line."""
 
-import argparse
-import importlib
 import os
 import sys
-from types import ModuleType
 
+from gpuwatch_tui.commands import table
 from gpuwatch_tui.errors import UsageError
-
-_OVERVIEW = """\
-Watch model training live. Add `import gpuwatch; gpuwatch.watch()` to a script,
-and run `gpuwatch` in another terminal. With no job, it shows the GPUs and host.
-
-commands:
-{}
-
-`gpuwatch COMMAND --help` explains each."""
-
-
-# name: (module, what it does, an example). A command with no description is not for people.
-_COMMANDS = {
-    "run": ("launch", "watch a command, with no edit to it", "run -- python train.py"),
-    "demo": ("demo", "watch real training with a real bottleneck", "demo --fixed"),
-    "runs": ("runs", "list the recorded runs, or delete old ones", "runs --prune 30"),
-    "report": ("report", "explain a whole run", "report exp-7 --json"),
-    "compare": (
-        "compare",
-        "put runs side by side, and say if a change helped",
-        "compare old --vs new",
-    ),
-    "export": (
-        "export",
-        "write a run's steps or samples as a table or a timeline",
-        "export exp-7 --output steps.csv",
-    ),
-    "profile": ("profile", "profile the next steps of a running job", "profile --steps 10"),
-    "stacks": ("stacks", "show where a running job is", "stacks exp-7"),
-    "trace": ("trace", "summarise profiler trace files", "trace before.json.gz after.json.gz"),
-    "sync": ("sync", "send a run to Weights & Biases", "sync exp-7"),
-    "exporter": ("exporter", "serve Prometheus metrics", "exporter --port 9555"),
-    "doctor": ("doctor", "check the set-up, and say how to mend it", "doctor"),
-    "_stream": ("stream", "", ""),
-}
-
-
-def _command(module: str) -> ModuleType:
-    return importlib.import_module(f"gpuwatch_tui.commands.{module}")
-
-
-def _parse(words: list[str]) -> tuple[str, argparse.Namespace]:
-    # Not argparse's subcommands, which cannot share the first word with an optional RUN.
-    if words and words[0] in _COMMANDS:
-        name, words = words[0], words[1:]
-        module, description, example = _COMMANDS[name]
-        program = f"gpuwatch {name}"
-    else:
-        listing = "\n".join(f"  {name:10}{c[1]}" for name, c in _COMMANDS.items() if c[1])
-        module, description = "view", _OVERVIEW.format(listing)
-        program, example = "gpuwatch", "--plain --on-alert 'mail -s gpuwatch $USER'"
-    parser = argparse.ArgumentParser(
-        program,
-        description=description,
-        epilog=f"example: gpuwatch {example}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,  # or a new flag could break a script that abbreviates an old one
-    )
-    _command(module).add_arguments(parser)
-    arguments = parser.parse_args(words)
-    return "remote" if module == "view" and arguments.ssh else module, arguments
 
 
 def main(words: list[str] | None = None) -> int:
-    module, arguments = _parse(sys.argv[1:] if words is None else words)
+    words = sys.argv[1:] if words is None else words
+    first = words[0] if words else ""
+    command = table.COMMANDS.get(first, table.VIEW)
+    arguments = table.parser_for(first).parse_args(words if command is table.VIEW else words[1:])
+    module = "remote" if command is table.VIEW and arguments.ssh else command.module
     try:
-        return int(_command(module).run(arguments))
-    except UsageError as error:
-        from gpuwatch_tui.units import printable
-
-        print(f"gpuwatch: {printable(str(error))}", file=sys.stderr)
-        return 2
+        return int(table.load(module).run(arguments))
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except (UsageError, OSError) as error:
+        from gpuwatch_tui.units import printable
+
+        print(f"gpuwatch: {printable(str(error))}{_near_miss(first)}", file=sys.stderr)
+        return 2
+
+
+def _near_miss(word: str) -> str:
+    """A mistyped command is taken for the name of a run."""
+    import difflib
+
+    close = difflib.get_close_matches(word, table.COMMANDS, n=1, cutoff=0.8)
+    return f" Did you mean `gpuwatch {close[0]}`?" if close and close[0] != word else ""

@@ -1,0 +1,109 @@
+"""The manual's commands, run as they are written."""
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpuwatch_tui.commands import table
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def shell(box, script):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    result = box.run("bash", "-ec", script, PATH=path)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_the_walk_through_and_then_the_readme(box):
+    [script] = blocks("docs/walkthrough.md", "python")
+    box.write(script)
+    before, after = (shell(box, commands) for commands in blocks("docs/walkthrough.md", "sh"))
+    assert "train.py:14" in before and "Waiting for data" in before
+    assert "Faster" in after and "row.clamp" in (box.folder / "train.py").read_text()
+
+    [line] = blocks("README.md", "python")
+    box.write(line + (box.folder / "train.py").read_text())
+    lines = [
+        line.partition("#")[0].strip()
+        for block in blocks("README.md", "sh")
+        for line in block.splitlines()
+    ]
+    for command in lines:
+        if command == "gpuwatch":
+            box.terminal().wait_for("finished", "quit")
+        elif command.startswith("gpuwatch"):
+            shell(box, command)
+        elif command.startswith("make"):
+            assert (
+                "gpuwatch demo" in (plan := shell(box, f"cd {ROOT}; {command} --dry-run"))
+                or "pytest" in plan
+            )
+    assert box.report()["steps"] == 128 and len(box.json("runs")["runs"]) == 3
+
+
+def test_every_command_in_the_docs_and_the_help_parses():
+    written = [
+        line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()
+    ]
+    written += [
+        f"gpuwatch {e}" for each in (table.VIEW, *table.COMMANDS.values()) for e in each.examples
+    ]
+    commands = [re.split(r" [|>&\\]", line)[0] for line in written if line.startswith("gpuwatch")]
+    assert len(commands) > 40
+    for command in commands:
+        words = shlex.split(command, comments=True)[1:]
+        first = words[0] if words else ""
+        table.parser_for(first).parse_args(words[first in table.COMMANDS :])
+
+
+def test_the_reference_has_every_flag():
+    reference = (ROOT / "docs/reference.md").read_text()
+    for name in ("", *(name for name, each in table.COMMANDS.items() if each.does)):
+        flags = set(re.findall(r"--[a-z][a-z-]+", table.parser_for(name).format_usage()))
+        assert [flag for flag in flags if flag not in reference] == [], name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
+        ]
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("rep", "report"),
+        ("report e", "exp-7"),
+        ("profile --r", "--rank"),
+        ("export --format p", "parquet perfetto"),
+        ("demo ha", "hang"),
+    ],
+)
+def test_completion_in_bash(box, typed, offered):
+    from support.recordings import Recording
+
+    Recording("exp-7").train(1).finish().save(box.runs)
+    Recording("e$(touch x)", run_id="1234567890").train(1).finish().save(box.runs)
+    script = f"""eval "$(gpuwatch completion bash)"; COMP_WORDS=(gpuwatch {typed})
+        COMP_CWORD={len(typed.split())}; _gpuwatch || true; echo "${{COMPREPLY[@]}}" """
+    assert shell(box, script).strip() == offered
+
+
+def test_a_mistyped_command_gets_a_hint(box):
+    assert "Did you mean `gpuwatch report`?" in box.gpuwatch("reprot").stderr
