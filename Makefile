@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-all lint bench scorecard
+.PHONY: demo test test-system test-all lint bench scorecard
 
 demo: .venv/installed
 	$(BIN)/gpuwatch demo
 
 test: lint
 	$(BIN)/pytest --numprocesses 3
+
+test-system: lint
+	$(BIN)/pytest --numprocesses 3 --system --ignore tests/frameworks
 
 test-all: lint .venv/frameworks .venv-no-torch/installed
 	$(BIN)/pytest --numprocesses 3 --system

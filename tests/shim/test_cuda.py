@@ -102,3 +102,19 @@ def test_a_graph_capture_survives(box):
             gpuwatch.step(samples=8)
     """
     assert run(box, script)[0]["steps"] == 10
+
+
+def test_a_capture_holds_the_kernels_of_exactly_its_steps(box):
+    script = """
+        from gpuwatch.probes import guard
+        from gpuwatch.records.requests import TakeProfile
+        for number, (x, y) in enumerate(DataLoader(rows(96), 8)):
+            if number == 3: guard.session.captures.request(TakeProfile(1, 5))
+            heavy_step(x, y)
+        guard.session.captures.wait(100)
+    """
+    [profile] = run(box, script)[0]["profiles"]
+    assert profile["families"][0]["name"] == "matrix multiply"
+    assert profile["flops_per_step"] == pytest.approx(8 * 2 * 8192**3, rel=0.01)
+    assert profile["gpu"]["kernels"][0]["calls"] == 40
+    assert 0 < profile["gpu"]["fp32_s"] <= profile["gpu"]["busy_s"] <= profile["gpu"]["span_s"]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from gpuwatch_tui.sources.catalog import Catalog
 from support.terminal import Terminal
 
 GPUWATCH = [sys.executable, "-m", "gpuwatch_tui"]
@@ -142,10 +143,16 @@ class Box:
             listed = [run for run in self.json("runs")["runs"] if run["steps"] >= steps]
             return listed if len(listed) >= runs else None
 
+        # Looking from here first saves starting a process many times a second.
+        wait_for(lambda: sum(e.steps >= steps for e in self._entries()) >= runs, f"{steps} steps")
         return wait_for(reached, f"{steps} steps")
+
+    def _entries(self):
+        return Catalog(Path(self.variables["GPUWATCH_DIR"])).entries()
 
     def wait_for_finding(self, kind):
         def found():
+            time.sleep(0.5)
             runs = self.json("--once")["runs"]
             return next((f for run in runs for f in run["findings"] if f["kind"] == kind), None)
 
