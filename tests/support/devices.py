@@ -43,6 +43,8 @@ class SimulatedDevice:
 def imitate_cuda(torch, uuid="0100fa4e-0000-4000-8000-000000000001"):
     """Puts a simulated device behind `torch.cuda`. Returns it, and a function that makes a loss look
     as if it were on that device."""
+    import torch._dynamo  # before torch 2.6 it checks the class of events, as it is imported
+
     device = SimulatedDevice(time.perf_counter_ns)
 
     class Event:
