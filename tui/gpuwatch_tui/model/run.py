@@ -25,6 +25,7 @@ class Run:
     def __init__(self, run_id: str) -> None:
         self.id = run_id
         self.damaged_frames = 0
+        self.loaded = 1.0  # the share of its history that is in; less while that fills in
         self._processes: dict[int, Process] = {}
         self._heard: list[Process] | None = None  # these are worked out again when a rank joins
         self._ranks: list[Process] = []
@@ -98,6 +99,11 @@ class Run:
     def lead(self) -> Process:
         """The rank whose step times stand for the job's."""
         return self.ranks[0]
+
+    @property
+    def is_sampled(self) -> bool:
+        """Parts of the lead's journal were passed over, so percentiles and events are partial."""
+        return self.lead.steps.unread_until_ns > 0
 
     @property
     def name(self) -> str:

@@ -85,6 +85,7 @@ class StepHistory:
         self.training_began_ns: int | None = None
         self.first_compile_ns = 0
         self.profiled_until_ns = 0
+        self.unread_until_ns = 0  # the end of the last part of the journal that was passed over
         self.events: dict[str, deque[Event]] = {}
         self.worker_starts: Series[Event] = Series()  # `step` holds how many there have been
         self._forget_steps()
