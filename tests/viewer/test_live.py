@@ -156,13 +156,6 @@ def test_a_socket_folder_that_is_not_private_is_refused(tmp_path):
             places.require_private(tmp_path / name)
 
 
-def test_a_terminal_without_utf8_gets_ascii(box, driver):
-    driver(GPUS=2)
-    terminal = box.terminal(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
-    assert "\\u" not in terminal.wait_for("4.0/80 GiB", "CPU cores busy")
-    assert terminal.output.isascii()
-
-
 @pytest.mark.parametrize("how", ["q", "SIGKILL"])
 def test_the_demo_shows_a_real_bottleneck_and_stops_with_the_view(box, how):
     terminal = box.terminal("demo")

@@ -1,40 +1,47 @@
-"""Each page, drawn by the real application from a recording."""
+"""Each page, drawn from a recording."""
 
-import asyncio
 import contextlib
+import re
+from itertools import pairwise
 
+import pyte
 import pytest
 from msgspec.structs import replace
 
-from gpuwatch.records.structs import Place, Scalars, Site
-from gpuwatch_tui.screens.app import Viewer
+from gpuwatch.records.structs import GpuProcess, Place, Scalars, Site
+from gpuwatch_tui.diagnosis.verdict import judge_now
+from gpuwatch_tui.screens.pages import Pages
 from gpuwatch_tui.sources.catalog import Catalog
 from gpuwatch_tui.sources.watcher import Watcher
+from gpuwatch_tui.widgets import changes
+from gpuwatch_tui.widgets.text import TARGET
 from support.box import wait_for
 from support.recordings import Recording
 
-PAGES = ["1", "2", "3", "4", "5", "enter", "question_mark"]
+PAGES = ["1", "2", "3", "4", "5", "6", "enter", "?"]
 
 
-def screens(folder, size, keys):
-    """The screen after each key."""
+def text_of(lines):
+    return "\n".join("".join(text for text, _ in line) for line in lines)
+
+
+def frames(folder, size, keys):
+    """The screen's lines after each key."""
     watcher = Watcher(Catalog(folder.parent), folder)
-
-    async def drive():
-        viewer, seen = Viewer(watcher), []
-        async with viewer.run_test(size=size) as pilot:
-            while not viewer.canvas.lines:
-                await pilot.pause()
-            for key in keys:
-                await pilot.press(key)
-                seen.append("\n".join(viewer.canvas.render_line(y).text for y in range(size[1])))
-        return seen
-
+    pages, seen = Pages(watcher), []
     with contextlib.ExitStack() as stack:
         stack.callback(watcher.stop)
         watcher.start()
         wait_for(lambda: watcher.has_looked)
-        return asyncio.run(drive())
+        pages.draw(*size)
+        for key in keys:
+            pages.press(key, key if len(key) == 1 else None)
+            seen.append(pages.draw(*size))
+    return seen
+
+
+def screens(folder, size, keys):
+    return list(map(text_of, frames(folder, size, keys)))
 
 
 def input_bound(gpus, name="resnet"):
@@ -73,6 +80,68 @@ def test_every_page_fills_every_size_exactly(tmp_path, size, gpus):
         assert "q quit" in screen or size[0] < 20
 
 
+@pytest.mark.parametrize("size", [(80, 24), (120, 40)])
+def test_sixteen_gpus_all_show_and_leave_room_for_the_chart(tmp_path, size):
+    (screen,) = screens(input_bound(16).save(tmp_path), size, ["1"])
+    assert all(re.search(rf" {index} .* {30 + index}% ", screen) for index in range(16))
+    assert screen.count("│") >= 2 and "…" not in screen
+
+
+def test_many_ranks_share_an_event_and_show_their_least_busy_gpus(tmp_path):
+    first = Recording()
+    for rank in range(64):
+        recording = Recording(rank=rank, run=first.run) if rank else first
+        gpu = recording.gpu(rank % 8, utilization_pct=7 if rank == 50 else 90)
+        recording.gpus = [replace(gpu, uuid=f"GPU-of-{rank}")]
+        recording.train(1, forward=100)
+        recording.pause("checkpoint", 3000 if rank == 9 else 2000)
+        recording.train(1, forward=100).finish()
+    watcher = Watcher(Catalog(tmp_path))
+    watcher._run, watcher.verdict, watcher.is_pinned = first.run, judge_now(first.run), True
+    pages = Pages(watcher)
+
+    def text():
+        return text_of(pages.draw(80, 24))
+
+    assert re.search(r"least busy of 64 GPUs.*\n +r50 +7%", text())
+    pages.press("5")
+    assert text() == text()
+    assert "checkpoint 1 time, 3 s in all" in text() and re.search("64 ranks +3 s", text())
+
+
+def test_a_starting_job_shows_the_machine_and_no_empty_step_chart(tmp_path):
+    recording = Recording()
+    recording.now_ns += 3_000_000_000
+    recording.beat()
+    (screen,) = screens(recording.finish().save(tmp_path), (80, 24), ["1"])
+    assert "startup 100%" in screen and "CPU cores busy" in screen and "step time" not in screen
+
+
+def test_a_recorded_pid_cannot_be_signalled(tmp_path):
+    recording = Recording()
+    recording.gpus = [recording.gpu(processes=[GpuProcess(4242, None)])]
+    screen = screens(recording.train(1).finish().save(tmp_path), (80, 24), ["6", "j", "K"])[-1]
+    assert "Only your own processes" in screen
+
+
+@pytest.mark.parametrize("name", ["resnet", "训练"])
+def test_sending_only_changes_gives_the_same_screen_as_sending_all(tmp_path, name):
+    shown = frames(input_bound(8, name).save(tmp_path), (80, 24), ["1", "left", "left", *PAGES])
+    shown = [[[(t, s.partition(TARGET)[0]) for t, s in line] for line in f] for f in shown]
+
+    def cells(*sent):
+        screen = pyte.Screen(80, 24)
+        pyte.Stream(screen).feed("".join(sent))
+        found = [screen.buffer[y][x] for y in range(24) for x in range(80)]
+        return [(c.reverse, c.underscore) if c.data == " " else c for c in found]
+
+    sent = []
+    for earlier, later in pairwise([[[]] * 24, *shown]):
+        sent.append(changes.between(earlier, later, has_colour=True))
+        assert cells(*sent) == cells(changes.between([[]] * 24, later, has_colour=True))
+    assert len(sent[2]) < len(sent[0]) / 4
+
+
 def test_with_no_gpu_training_gets_the_space(tmp_path):
     (screen,) = screens(input_bound(0).save(tmp_path), (80, 24), ["1"])
     assert screen.count("No GPU") == 1
@@ -80,7 +149,7 @@ def test_with_no_gpu_training_gets_the_space(tmp_path):
 
 
 def test_pause_zoom_and_scroll_reach_the_whole_run(tmp_path):
-    keys = ["plus", "plus", "left", "home", "minus", "end", "a"]
+    keys = ["+", "+", "left", "home", "-", "end", "a"]
     shown = screens(input_bound(1).save(tmp_path), (80, 24), keys)
     axes = [next(line for line in screen.splitlines() if "┴" in line).split() for screen in shown]
     assert [(axis[2], axis[-1]) for axis in axes] == [
@@ -133,6 +202,22 @@ def test_text_from_the_job_stays_text_and_odd_scalars_are_shown(tmp_path):
     (screen,) = screens(recording.save(tmp_path), (120, 40), ["1"])
     assert "[red]a?[2J b" in screen and "?]0;title?[bold]" in screen
     assert "loss nan   [/] inf" in screen
+
+
+@pytest.mark.parametrize("loss", [-1.7e308, 5e-324, float("nan")])
+def test_no_text_or_scalar_harms_any_page(tmp_path, loss):
+    odd = "[/b]@q\x1b[2J\x9b\u202e\r训"
+    recording = Recording(odd)
+    recording.gpus = [replace(recording.gpu(processes=[GpuProcess(1, 1)]), name=odd, uuid=odd)]
+    recording.sampled("data", 500, call=odd)
+    recording.add(Site(0, Place(odd, 1, odd), odd, ""))
+    recording.train(
+        5, lambda step: recording.add(Scalars(recording.now_ns, step, {odd: loss})), data=90
+    )
+    shown = screens(recording.finish("failed", odd).save(tmp_path), (200, 55), PAGES)
+    for screen in shown:
+        assert "[/b]@q?[2J???训" in screen and screen.replace("\n", "").isprintable()
+    assert f"训 {loss:.3g}" in shown[0]
 
 
 def test_an_unknown_reading_is_a_dash(tmp_path):

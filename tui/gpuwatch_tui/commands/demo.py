@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpuwatch_demo import SCENARIOS
-from gpuwatch_tui.commands import options, plain, view
+from gpuwatch_tui.commands import display, options, plain, view
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs.printing import print_json, print_lines, table
 from gpuwatch_tui.sources.catalog import Catalog
@@ -38,6 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--batch-size", metavar="N", type=_positive, help="default: the scenario's")
     parser.add_argument("--seconds", metavar="N", type=_positive, help="train for (default: 600)")
     options.add_json(parser)
+    display.add_arguments(parser)
 
 
 def run(arguments: Namespace) -> int:
@@ -75,7 +76,7 @@ def run(arguments: Namespace) -> int:
             return UsageError(f"the demo could not start: {last_line}")
 
         try:
-            return _watch(job, failure)
+            return _watch(job, failure, display.chosen(arguments))
         finally:
             _stop(job)
 
@@ -89,7 +90,9 @@ def _list(as_json: bool) -> int:
     return 0
 
 
-def _watch(job: "subprocess.Popen[bytes]", failure: Callable[[], UsageError]) -> int:
+def _watch(
+    job: "subprocess.Popen[bytes]", failure: Callable[[], UsageError], shown: display.Display
+) -> int:
     catalog = Catalog()
 
     def folder() -> Path | None:
@@ -100,7 +103,7 @@ def _watch(job: "subprocess.Popen[bytes]", failure: Callable[[], UsageError]) ->
             if job.poll() is not None:
                 raise failure()
             time.sleep(0.2)
-        return plain.follow(catalog, found)
+        return plain.follow(catalog, found, shown)
     watcher = Watcher(Catalog(), only_pid=job.pid)
 
     def report_early_exit() -> None:
@@ -109,7 +112,9 @@ def _watch(job: "subprocess.Popen[bytes]", failure: Callable[[], UsageError]) ->
             watcher.on_change()
 
     threading.Thread(target=report_early_exit, daemon=True).start()
-    return view.show(watcher, "Starting the demo's training job", on_hang_up=lambda: _stop(job))
+    return view.show(
+        watcher, shown, "Starting the demo's training job", on_hang_up=lambda: _stop(job)
+    )
 
 
 def _end_with_parent() -> None:

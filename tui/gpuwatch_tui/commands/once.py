@@ -1,5 +1,6 @@
 """`gpuwatch --once`: the GPUs, the host and every running job, printed once."""
 
+from gpuwatch_tui.commands.display import Display
 from gpuwatch_tui.diagnosis.verdict import judge_now
 from gpuwatch_tui.outputs import snapshot
 from gpuwatch_tui.outputs.printing import print_json, print_lines
@@ -8,8 +9,9 @@ from gpuwatch_tui.sources.follower import load
 from gpuwatch_tui.sources.local import LocalSampler
 
 
-def print_once(catalog: Catalog, wanted: str | None, as_json: bool) -> int:
+def print_once(catalog: Catalog, wanted: str | None, as_json: bool, shown: Display) -> int:
     machine = LocalSampler().snapshot()
+    machine.chosen = shown.gpus
     if wanted:
         runs = [catalog.open(wanted)]
     else:

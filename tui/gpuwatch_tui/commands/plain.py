@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+from gpuwatch_tui.commands.display import Display
 from gpuwatch_tui.diagnosis.verdict import Verdict, judge_now
 from gpuwatch_tui.outputs import snapshot
 from gpuwatch_tui.outputs.alerts import Alerts
@@ -14,18 +15,19 @@ from gpuwatch_tui.syncing import status
 from gpuwatch_tui.syncing.live import LiveUploads
 
 _LOOK_PERIOD_S = 0.5
-_PRINT_PERIOD_S = 5.0
 
 
 def follow(
     catalog: Catalog,
     folder: Path | None,
+    display: Display,
     on_alert: str | None = None,
     uploads: LiveUploads | None = None,
 ) -> int:
     """Follows one run until it ends, or else every job until interrupted."""
     local = LocalSampler()
     machine = local.snapshot()
+    machine.chosen = display.gpus
     alerts = Alerts(on_alert) if on_alert else None
     followers = {folder: Follower(folder)} if folder else {}
     # A job that starts and dies between two looks must alert too; one that died before need not.
@@ -49,7 +51,7 @@ def follow(
             (run.id, run.state, [f.kind for f in verdict.findings[:1]]) for run, verdict in judged
         ]
         if news != shown or time.monotonic() >= next_print:
-            shown, next_print = news, time.monotonic() + _PRINT_PERIOD_S
+            shown, next_print = news, time.monotonic() + display.print_period_s
             lines = [snapshot.one_line(machine, *pair) for pair in judged]
             _print_stamped(lines or [snapshot.one_line(machine, None, None)])
         earlier_links, links = links, set(filter(None, map(status.own_link, runs.values())))

@@ -5,7 +5,7 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-from gpuwatch_tui.commands import view
+from gpuwatch_tui.commands import display, view
 from gpuwatch_tui.diagnosis.verdict import Verdict, judge_now
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.run import Run
@@ -20,7 +20,6 @@ from gpuwatch_tui.sources.catalog import Entry
 from gpuwatch_tui.sources.jobs import Jobs
 
 _LOOK_PERIOD_S = 0.5
-_PRINT_PERIOD_S = 5.0
 
 Judged = list[tuple[Run, Verdict]]
 
@@ -33,14 +32,17 @@ def run(arguments: Namespace) -> int:
     if arguments.json and not arguments.once:
         raise UsageError("--json goes with --once")
     path = "gpuwatch" if arguments.remote_path is None else arguments.remote_path
+    shown = display.chosen(arguments)
     with contextlib.closing(Fleet(arguments.ssh, path)) as fleet:
+        for host in fleet.hosts:
+            host.machine.chosen = shown.gpus
         fleet.connect()
         folder = fleet.find(arguments.run) if arguments.run else None
         if arguments.once:
             return _print_once(fleet, folder, arguments.json)
         if arguments.plain or not view.has_terminal():
-            return _follow(fleet, folder, arguments.on_alert)
-        return view.show(RemoteWatcher(fleet, folder), on_hang_up=fleet.close)
+            return _follow(fleet, folder, arguments.on_alert, shown.print_period_s)
+        return view.show(RemoteWatcher(fleet, folder), shown, on_hang_up=fleet.close)
 
 
 def _load(fleet: Fleet, folder: Path) -> Mirror:
@@ -73,7 +75,10 @@ def _print_once(fleet: Fleet, folder: Path | None, as_json: bool) -> int:
 class _Log:
     """The lines and alerts of one host: of one run, or else of every job."""
 
-    def __init__(self, fleet: Fleet, host: Host, folder: Path | None, on_alert: str | None) -> None:
+    def __init__(
+        self, fleet: Fleet, host: Host, folder: Path | None, on_alert: str | None, period_s: float
+    ) -> None:
+        self._period_s = period_s
         self.has_ended = False
         self._fleet = fleet
         self._host = host
@@ -100,7 +105,7 @@ class _Log:
                 lines = self._judge()
                 news = [(r.id, r.state, [f.kind for f in v.findings[:1]]) for r, v in self._judged]
         if lines and (news != self._shown or time.monotonic() >= self._next_print):
-            self._shown, self._next_print = news, time.monotonic() + _PRINT_PERIOD_S
+            self._shown, self._next_print = news, time.monotonic() + self._period_s
             print_lines(f"{time.strftime('%H:%M:%S')} {host.name}  {line}" for line in lines)
         if self.has_ended and self._alerts is not None:
             self._alerts.wait()
@@ -120,11 +125,11 @@ class _Log:
         return lines if lines or self._jobs.is_loading else [snapshot.one_line(machine, None, None)]
 
 
-def _follow(fleet: Fleet, folder: Path | None, on_alert: str | None) -> int:
+def _follow(fleet: Fleet, folder: Path | None, on_alert: str | None, period_s: float) -> int:
     """Follows one run until it ends, or else every job until interrupted."""
     fleet.wait_until(fleet.has_answered)
     hosts = [fleet.host_of(folder)] if folder else fleet.hosts
-    logs = [_Log(fleet, host, folder, on_alert) for host in hosts]
+    logs = [_Log(fleet, host, folder, on_alert, period_s) for host in hosts]
     while True:
         entries = fleet.entries()
         for log in logs:

@@ -1,16 +1,17 @@
 """`gpuwatch [RUN]`: the live view, or what stands in for it."""
 
+import gc
 import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
 import gpuwatch
-from gpuwatch_tui.commands import options
+from gpuwatch_tui.commands import display, options
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs.printing import print_lines
 from gpuwatch_tui.sources.catalog import Catalog
-from gpuwatch_tui.sources.watcher import Watcher
+from gpuwatch_tui.sources.watcher import PERIOD_S, Watcher
 from gpuwatch_tui.syncing import status
 from gpuwatch_tui.syncing.live import LiveUploads
 
@@ -21,6 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     mode.add_argument("--plain", action="store_true", help="print a line at intervals")
     options.add_run(parser)
     options.add_json(parser)
+    display.add_arguments(parser)
     parser.add_argument(
         "--on-alert",
         metavar="COMMAND",
@@ -58,11 +60,12 @@ def run(arguments: Namespace) -> int:
         raise UsageError("--remote-path goes with --ssh")
     if arguments.wandb is not None and arguments.once:
         raise UsageError("--wandb does not go with --once: use `gpuwatch sync`")
+    shown = display.chosen(arguments)
     catalog = Catalog()
     if arguments.once:
         from gpuwatch_tui.commands import once
 
-        return once.print_once(catalog, arguments.run, arguments.json)
+        return once.print_once(catalog, arguments.run, arguments.json, shown)
     folder = catalog.find(arguments.run) if arguments.run else None
     if folder is not None and catalog.summary(folder) is None:
         catalog.open(str(folder))  # raises, with the reason
@@ -71,29 +74,37 @@ def run(arguments: Namespace) -> int:
         if arguments.plain or not has_terminal():
             from gpuwatch_tui.commands import plain
 
-            return plain.follow(catalog, folder, arguments.on_alert, uploads)
+            return plain.follow(catalog, folder, shown, arguments.on_alert, uploads)
         watcher = Watcher(catalog, folder)
         if uploads is not None:
             uploads.accompany(watcher)
-        return show(watcher)
+        return show(watcher, shown)
     finally:
         if uploads is not None:
             print_lines(line for sentence in uploads.close() for line in status.lines(sentence))
 
 
 def has_terminal() -> bool:
-    is_tty = all(stream is not None and stream.isatty() for stream in (sys.stdin, sys.stdout))
-    return is_tty and os.environ.get("TERM", "dumb") != "dumb"
+    streams = (sys.stdin, sys.stdout, sys.stderr)  # the view is drawn on the last
+    is_tty = all(stream is not None and stream.isatty() for stream in streams)
+    return is_tty and os.environ.get("TERM", "") not in ("", "dumb", "unknown")
 
 
 def show(
-    watcher: Watcher, waiting_for: str | None = None, on_hang_up: Callable[[], None] = lambda: None
+    watcher: Watcher,
+    shown: display.Display,
+    waiting_for: str | None = None,
+    on_hang_up: Callable[[], None] = lambda: None,
 ) -> int:
+    watcher.machine.chosen, watcher.interval_s = shown.gpus, shown.interval_s or PERIOD_S
     watcher.start()  # first, so that the run loads while Textual does
     try:
+        gc.disable()  # imports make no garbage, and searching them for it slows the first frame
         from gpuwatch_tui.screens import terminal
 
-        code = terminal.show(watcher, waiting_for, on_hang_up)
+        gc.freeze()
+        gc.enable()
+        code = terminal.show(watcher, waiting_for, on_hang_up, shown.low_bandwidth)
     finally:
         watcher.stop()
     if watcher.error is not None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Final, NamedTuple
 
-from gpuwatch.records.structs import GpuSample, HostSample
+from gpuwatch.records.structs import GpuSample, HostSample, ProcessId
 from gpuwatch_tui.model.series import Series
 
 # (bit, name, whether it is a fault); the other bits mean idleness or a setting.
@@ -21,6 +21,7 @@ class Owner(NamedTuple):
 
     user: str | None
     command: str
+    own: ProcessId | None = None  # only for a process of this user, where the viewer runs
 
 
 class Machine:
@@ -34,9 +35,20 @@ class Machine:
         self.gpus: defaultdict[int, Series[GpuSample]] = defaultdict(Series)
         self.host: Series[HostSample] = Series()
         self.owners: dict[int, Owner] = {}
+        self.chosen: frozenset[int] | None = None  # the GPUs to show, if not all
+
+    def shows(self, index: int) -> bool:
+        return self.chosen is None or index in self.chosen
 
     def latest_gpus(self) -> list[GpuSample]:
-        return [series.items[-1] for _, series in sorted(self.gpus.items()) if series.items]
+        shown = (series for index, series in sorted(self.gpus.items()) if self.shows(index))
+        return [series.items[-1] for series in shown if series.items]
+
+    @property
+    def no_gpu_reason(self) -> str | None:
+        if self.gpus and not any(map(self.shows, self.gpus)):
+            return f"--gpus names no GPU that is here: the last is {max(self.gpus)}"
+        return self.gpu_error
 
 
 def throttle_reasons(sample: GpuSample, faults_only: bool = False) -> list[str]:

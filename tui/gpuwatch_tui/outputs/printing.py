@@ -1,6 +1,7 @@
 """Writes to stdout: only harmless text, and only what its encoding can carry."""
 
 import json
+import os
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -18,7 +19,18 @@ ASCII: Final = str.maketrans(
 )
 
 
+_is_ascii_chosen = False
+
+
+def choose_ascii() -> None:
+    global _is_ascii_chosen
+    _is_ascii_chosen = True
+
+
 def can_draw_unicode() -> bool:
+    # Python writes UTF-8 in the C locale too, but whoever sets that locale is asking for ASCII.
+    if _is_ascii_chosen or os.environ.get("LC_ALL") in ("C", "POSIX"):
+        return False
     return (getattr(sys.__stdout__, "encoding", None) or "").lower().replace("-", "") == "utf8"
 
 

@@ -18,7 +18,7 @@ def _pace(run: Run) -> Pace:
 def as_object(machine: Machine, runs: list[tuple[Run, Verdict]]) -> objects.Object:
     return {
         "gpus": [objects.gpu([sample]) for sample in machine.latest_gpus()],
-        "gpu_error": machine.gpu_error,
+        "gpu_error": machine.no_gpu_reason,
         "host": objects.host(machine.name, machine.host.latest),
         "runs": [
             objects.run_heading(run)
@@ -52,7 +52,7 @@ def gpu_table(gpus: list[list[GpuSample]]) -> list[str]:
 
 def lines(machine: Machine, runs: list[tuple[Run, Verdict]]) -> Iterator[str]:
     gpus = machine.latest_gpus()
-    yield from gpu_table([[gpu] for gpu in gpus]) if gpus else [machine.gpu_error or ""]
+    yield from gpu_table([[gpu] for gpu in gpus]) if gpus else [machine.no_gpu_reason or ""]
     rows = [
         (
             str(gpu.index),

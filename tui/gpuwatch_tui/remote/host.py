@@ -201,7 +201,8 @@ class Host:
     def _take_readings(self, readings: messages.Readings) -> None:
         if readings.boot != self.machine.boot or readings.name != self.machine.name:
             # It has restarted, or the name leads to several machines: the clock is another.
-            self.machine = Machine(readings.name, readings.boot)
+            chosen, self.machine = self.machine.chosen, Machine(readings.name, readings.boot)
+            self.machine.chosen = chosen
         here_ns = _here_ns()
         offset_ns = readings.t_ns - here_ns
         if self._offset_taken_ns is not None:

@@ -1,10 +1,12 @@
 """Each stall and pause, newest first, with its step, length and cause."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import culprit, where
 from gpuwatch_tui.model.process import Process
+from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.steps import MAX_EVENTS, WORKER_START, Event
 from gpuwatch_tui.model.window import site_totals
 from gpuwatch_tui.widgets.scene import Scene
@@ -23,54 +25,101 @@ _CAUSES = {
 _TICK_NS = 600_000_000
 
 
-def draw(scene: Scene, width: int, height: int, scroll: int) -> tuple[list[Line], int]:
-    """Also returns how far it could be scrolled."""
-    run = scene.run
-    if run is None:
-        return [[], [("Events come from a job, and there is none.", "")]], 0
-    events = sorted(
-        (
-            (e, p)
-            for p in run.ranks
-            for kept in p.steps.events.values()
-            for e in kept
-            if e.t_ns <= scene.end_ns or not scene.paused
-        ),
-        key=lambda pair: -pair[0].t_ns,
-    )
-    top: list[Line] = [[]]
-    if run.error and not scene.paused:
-        top.append([(f"▲ {run.culprit.state} at step {run.steps():,}: {run.error}", TROUBLE)])
-    if not events:
-        return [*top, [("No stall or pause so far.", "")]], 0
-    counts = Counter(event.cause for event, _ in events)
+@dataclass
+class _Shared:
+    """One cause at one step, on however many ranks. The longest stands for them all."""
+
+    event: Event
+    process: Process
+    ranks: int = 0  # a bit for each
+
+    @property
+    def who(self) -> str:
+        count = self.ranks.bit_count()
+        return str(self.process.rank) if count == 1 else f"{count:,} ranks"
+
+
+class EventsPage:
+    def __init__(self) -> None:
+        self._by_cause: defaultdict[str, dict[int, _Shared]] = defaultdict(dict)  # and by step
+        self._seen: dict[tuple[int, str], Event] = {}  # the latest, by rank and cause
+        self._loaded = 1.0
+
+    def _catch_up(self, run: Run) -> None:
+        """Reads only what is new, since a thousand ranks hold a million events."""
+        if (loaded := getattr(run, "loaded", 1.0)) != self._loaded:
+            self._loaded, self._seen = loaded, {}
+        for process in run.ranks:
+            for cause, kept in process.steps.events.items():
+                seen = self._seen.get((process.rank, cause))
+                if not kept or kept[-1] is seen:
+                    continue
+                self._seen[process.rank, cause] = kept[-1]
+                by_step, bit = self._by_cause[cause], 1 << process.rank
+                for event in reversed(kept):
+                    if event is seen:
+                        break
+                    shared = by_step.get(event.step)
+                    if shared is None:
+                        shared = by_step[event.step] = _Shared(event, process)
+                    elif event.duration_ns > shared.event.duration_ns:
+                        shared.event, shared.process = event, process
+                    shared.ranks |= bit
+        for by_step in self._by_cause.values():
+            for step in sorted(by_step)[:-MAX_EVENTS] if len(by_step) > MAX_EVENTS else ():
+                del by_step[step]
+
+    def draw(self, scene: Scene, width: int, height: int, scroll: int) -> tuple[list[Line], int]:
+        """Also returns how far it could be scrolled."""
+        run = scene.run
+        if run is None:
+            return [[], [("Events come from a job, and there is none.", "")]], 0
+        self._catch_up(run)
+        everything = (shared for kept in self._by_cause.values() for shared in kept.values())
+        events = [s for s in everything if s.event.t_ns <= scene.end_ns or not scene.paused]
+        events.sort(key=lambda shared: -shared.event.t_ns)
+        top: list[Line] = [[]]
+        if run.error and not scene.paused:
+            top.append([(f"▲ {run.culprit.state} at step {run.steps():,}: {run.error}", TROUBLE)])
+        if not events:
+            return [*top, [("No stall or pause so far.", "")]], 0
+        is_cut = any(len(kept) == MAX_EVENTS for kept in self._by_cause.values())
+        summary: list[Line] = [[(f"The last {MAX_EVENTS:,} of each cause:", FAINT)]] * is_cut
+        has_ranks = len(run.ranks) > 1
+        heading = (
+            f"{'time':>7}{'step':>11}{'rank'.rjust(13) * has_ranks}{'length':>9}  {'cause':20}"
+        )
+        heading += "line" * (width > len(heading) + 8)
+        top += [*flowed(summary + _totals(events), width)[:3], [], [(heading.rstrip(), FAINT)]]
+        room = max(1, height - len(top))
+        furthest = max(0, len(events) - room)
+        shown = events[min(scroll, furthest) :][:room]
+        return [*top, *(_row(each, has_ranks, "line" in heading) for each in shown)], furthest
+
+
+def _totals(events: list[_Shared]) -> list[Line]:
+    counts = Counter(shared.event.cause for shared in events)
     totals: Counter[str] = Counter()
-    for event, _ in events:
-        totals[event.cause] += event.duration_ns
-    is_cut = any(len(kept) == MAX_EVENTS for p in run.ranks for kept in p.steps.events.values())
-    summary: list[Line] = [[(f"The last {MAX_EVENTS:,} of each cause:", FAINT)]] * is_cut + [
+    for shared in events:
+        totals[shared.event.cause] += shared.event.duration_ns
+    return [
         [
             (_cause(cause), _colour(cause)),
             (f" {units.count(counts[cause], 'time')}, {units.duration(ns / 1e9)} in all", ""),
         ]
         for cause, ns in totals.most_common()
     ]
-    rank_heading = "  rank" if len(run.ranks) > 1 else ""
-    heading = f"{'time':>7}{'step':>10}{rank_heading}{'length':>10}  {'cause':20}line"
-    top += [*flowed(summary, width)[:3], [], [(heading, FAINT)]]
-    room = max(1, height - len(top))
-    furthest = max(0, len(events) - room)
-    rows = [
-        [
-            (f"{units.elapsed((event.t_ns - event.step_ns) / 1e9):>7}{event.step:>10,}", ""),
-            (f"{process.rank:>6}" if rank_heading else "", ""),
-            (f"{units.duration(event.duration_ns / 1e9):>10}  ", "bold"),
-            *fitted([(_cause(event.cause), _colour(event.cause))], 20),
-            (_line(process, event), ""),
-        ]
-        for event, process in events[min(scroll, furthest) :][:room]
+
+
+def _row(shared: _Shared, has_ranks: bool, has_line: bool) -> Line:
+    event = shared.event
+    cause: Line = [(_cause(event.cause), _colour(event.cause))]
+    return [
+        (f"{units.elapsed((event.t_ns - event.step_ns) / 1e9):>7}{event.step:>11,}", ""),
+        (f"{shared.who:>13}" if has_ranks else "", ""),
+        (f"{units.duration(event.duration_ns / 1e9):>9}  ", "bold"),
+        *([*fitted(cause, 20), (_line(shared.process, event), "")] if has_line else cause),
     ]
-    return [*top, *rows], furthest
 
 
 def _cause(cause: str) -> str:

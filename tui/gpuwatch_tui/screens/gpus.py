@@ -6,7 +6,7 @@ from gpuwatch.hardware import nvml
 from gpuwatch.records.structs import GpuSample
 from gpuwatch_tui import units
 from gpuwatch_tui.model.machine import faults, throttle_reasons
-from gpuwatch_tui.widgets import hardware
+from gpuwatch_tui.widgets import hardware, processes
 from gpuwatch_tui.widgets.scene import GpuTrack, Scene
 from gpuwatch_tui.widgets.text import (
     FAINT,
@@ -16,7 +16,7 @@ from gpuwatch_tui.widgets.text import (
     TROUBLE,
     WARNING,
     Line,
-    cut_to,
+    clickable,
     flowed,
     labelled,
     panel_width,
@@ -25,39 +25,52 @@ from gpuwatch_tui.widgets.text import (
 )
 
 _SHORTEST_CHART = 4
+_SELECTOR = "↑↓ "
 
 
 def draw(scene: Scene, width: int, height: int, selected: int) -> list[Line]:
     if not scene.gpus:
-        return [[], [(scene.no_gpu_reason, "")], [], hardware.host_line(scene, width)]
-    track = scene.gpus[selected % len(scene.gpus)]
-    top = [*_selector(scene, track, width), [], *_details(scene, track, width)]
-    processes = hardware.process_table(scene, first_gpu=track.sample.index)
+        top = [[], *paragraph(scene.no_gpu_reason, width), [], hardware.host_line(scene, width), []]
+        spare = height - len(top)
+        return top + (hardware.cpu_chart(scene, width, spare) if spare >= _SHORTEST_CHART else [])
+    track, is_short = scene.gpus[selected], height < 16
+    top = [*_selector(scene, selected, width, 2 - is_short), *[[]] * (not is_short)]
+    top += _details(scene, track, width)
     spare = height - len(top)
-    room = max(2, min(spare // 2, spare - _SHORTEST_CHART - 2))
-    bottom = [
-        [],
-        *cut_to(processes or [[("No process is listed on a GPU", FAINT)]], room, "processes"),
-    ]
+    found = sorted(processes.rows(scene), key=lambda row: row.process not in track.sample.processes)
+    room = min(spare // 2, spare - _SHORTEST_CHART - 2) if spare > 8 else spare - 1
+    none: list[Line] = [[("No process is listed on a GPU", FAINT)]]
+    bottom = [[], *(processes.table(found, room) if found else none)]
     return [*top, *_history(scene, track, width, spare - len(bottom)), *bottom]
 
 
-def _selector(scene: Scene, chosen: GpuTrack, width: int) -> list[Line]:
-    tabs: list[Line] = [[("↑↓ GPU", FAINT)]]
-    for track in scene.gpus:
-        sample = track.sample
-        load = "▲" if faults(sample) else units.with_unit(sample.utilization_pct, "%")
-        style = TROUBLE if faults(sample) else ""
-        if track is chosen:
-            tabs.append([(f"[{sample.index} {load:>4}]", f"reverse {style}")])
-        else:
-            tabs.append([(f" {sample.index} ", STRONG), (f"{load:>4} ", style)])
-    return flowed(tabs, width, gap=1)
+def _selector(scene: Scene, selected: int, width: int, most_lines: int) -> list[Line]:
+    """The GPUs around the chosen one."""
+    label_width = max(len(scene.label(track)) for track in scene.gpus)
+    across = max(1, (width - len(_SELECTOR)) // (label_width + 7))
+    rows = -(-len(scene.gpus) // across)
+    first = max(0, min(selected // across, rows - most_lines))
+    lines: list[Line] = []
+    for row in range(first, min(rows, first + most_lines)):
+        line: Line = [(_SELECTOR if row == first else " " * len(_SELECTOR), FAINT)]
+        for number, track in enumerate(scene.gpus[row * across :][:across], row * across):
+            sample, label = track.sample, f"{scene.label(track):>{label_width}}"
+            load = "▲" if faults(sample) else units.with_unit(sample.utilization_pct, "%")
+            style = TROUBLE if faults(sample) else ""
+            tab = [(f" {label} ", FAINT), (f"{load:>4} ", style)]
+            if number == selected:
+                tab = [(f"[{label} {load:>4}]", f"reverse {style}")]
+            line += clickable(tab, f"gpu:{number}")
+        lines.append(line)
+    return lines
 
 
 def _details(scene: Scene, track: GpuTrack, width: int) -> list[Line]:
     sample = track.sample
-    title: list[Line] = [[(sample.name or "Unnamed GPU", STRONG)], [(sample.uuid or "", FAINT)]]
+    name = f"GPU {sample.index}: {sample.name or 'unnamed'}"
+    if scene.spans_nodes and track.user is not None and track.user.process.start is not None:
+        name += f" on {track.user.process.start.host}"
+    title: list[Line] = [[(name, STRONG)], [(sample.uuid or "", FAINT)]]
     if trouble := faults(sample):
         title.insert(1, [(f"▲ {', '.join(trouble)}", TROUBLE)])
     lines = flowed(title, width)
@@ -127,7 +140,7 @@ def _links(sample: GpuSample) -> list[Line]:
     if sample.pcie_link and sample.pcie_link_max not in (None, sample.pcie_link):
         link += " of gen {} ×{}".format(*sample.pcie_link_max or ())
     return [
-        labelled("PCIe", f"{link}, {traffic(sample.pcie_bytes_per_s)}"),
+        labelled("PCIe", ", ".join(dict.fromkeys([link, traffic(sample.pcie_bytes_per_s)]))),
         labelled("NVLink", traffic(sample.nvlink_bytes_per_s)),
     ]
 

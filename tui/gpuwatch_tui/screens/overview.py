@@ -5,9 +5,9 @@ from functools import partial
 
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.widgets import banner, hardware, training
+from gpuwatch_tui.widgets import banner, gpu_grid, hardware, processes, training
 from gpuwatch_tui.widgets.scene import Scene
-from gpuwatch_tui.widgets.text import Line, cut_to, panel_width, side_by_side
+from gpuwatch_tui.widgets.text import Line, panel_width, side_by_side
 
 Panel = Callable[[int, int], list[Line]]
 
@@ -15,21 +15,58 @@ _SHORTEST_CHART = 3
 _SHORTEST_PANEL = 5
 _NARROWEST_PANEL = 36
 _MOST_LINES = 9
+_USUAL_NODE = 8  # GPUs
 
 
 def draw(scene: Scene, width: int, height: int) -> list[Line]:
     if scene.run is None or scene.verdict is None:
-        return _machine_alone(scene, width, height)
+        return _machine_alone(scene, banner.headline(scene, width, 2), width, height)
+    if not scene.run.steps():
+        return _starting(scene, scene.run, scene.verdict, width, height)
     return _with_job(scene, scene.run, scene.verdict, width, height)
 
 
+def waiting(scene: Scene, what_for: str | None, width: int, height: int) -> list[Line]:
+    """The machine, until there is a job to show."""
+    top: list[Line] = [[(f"● {what_for or 'Reading the recordings'}…", "")], []]
+    return _machine_alone(scene, top, width, height)
+
+
+def _gpus(scene: Scene, width: int, height: int) -> list[Line]:
+    """A row for each GPU if `height` allows."""
+    if not scene.gpus or len(scene.gpus) < max(2, height):
+        return hardware.gpu_table(scene, width)
+    return gpu_grid.draw(scene, width, max(2, height))
+
+
+def _starting(scene: Scene, run: Run, verdict: Verdict, width: int, height: int) -> list[Line]:
+    """With no step to chart, where start-up goes and what the machine does meanwhile."""
+    top = banner.headline(scene, width, 2 + height // 12)
+    if run.lead.scalars.items:
+        top.append(training.figures(scene, run, verdict, width))
+    if height > 16:
+        top += [[], *training.phase_bar(verdict.windows, width, 1)]
+    if height > 16 and (lines := training.line_table(verdict, width, height // 6)):
+        top += [[], *lines]
+    return _machine_alone(scene, top, width, height)
+
+
 def _with_job(scene: Scene, run: Run, verdict: Verdict, width: int, height: int) -> list[Line]:
-    gpus = hardware.gpu_table(scene, width)
     figures = [training.figures(scene, run, verdict, width)]
     figures += training.progress_bar(scene, run, width)
-    # What is left after the least of everything: 2 of headline, figures, chart, 2 of phases, host.
-    spare = height - len(gpus) - (2 + len(figures) + _SHORTEST_CHART + 1 + 2 + 1)
-    headline = banner.headline(scene, width, 2 + max(0, min(spare, 1 + spare // 4, 4)))
+    # The least of everything else: 2 of headline, figures, chart, 2 of phases, host.
+    least = 2 + len(figures) + _SHORTEST_CHART + 1 + 2 + 1
+    # The more GPUs there are, the less each is worth beside the job's own charts.
+    shares = (height - least, height // 2 - 2, height // 4)
+    share = shares[min(2, max(0, len(scene.gpus) - 1) // _USUAL_NODE)]
+    gpus = _gpus(scene, width, min(height - least, share))
+    spare = height - len(gpus) - least
+    has_chart = spare > -_SHORTEST_CHART and (height > 12 or not (verdict.findings or run.error))
+    if not has_chart:
+        spare += _SHORTEST_CHART + 1
+    headline = banner.headline(
+        scene, width, 2 + max(0, min(spare, 1 + spare // 4, 4) if has_chart else spare)
+    )
     spare -= len(headline) - 2
     phases = training.phase_bar(verdict.windows, width, 1 + (spare > 2))
     spare -= len(phases) - 2
@@ -52,27 +89,23 @@ def _with_job(scene: Scene, run: Run, verdict: Verdict, width: int, height: int)
         extras = [*extras, [], *row]
         spare -= len(row) + 1
 
-    chart = training.step_chart(scene, run, width, max(1, _SHORTEST_CHART + spare))
-    top = [
-        *headline,
-        *gaps[1],
-        *figures,
-        *(chart if spare > -2 * _SHORTEST_CHART or height > 16 else []),
-    ]
-    top += [*phases, *extras, *gaps[0]]
-    return [*top, *cut_to(gpus, height - len(top) - 1, "GPUs"), hardware.host_line(scene, width)]
+    chart_height = max(1, _SHORTEST_CHART + spare)
+    chart = training.step_chart(scene, run, width, chart_height) if has_chart else []
+    top = [*headline, *gaps[1], *figures, *chart, *phases, *extras, *gaps[0]]
+    return [*top, *gpus, hardware.host_line(scene, width)]
 
 
-def _machine_alone(scene: Scene, width: int, height: int) -> list[Line]:
-    top = [*banner.headline(scene, width, 2), []]
-    top += cut_to(hardware.gpu_table(scene, width), height - len(top) - 1, "GPUs")
+def _machine_alone(scene: Scene, top: list[Line], width: int, height: int) -> list[Line]:
+    top = [*top, *[[]] * (height > 12)]
+    room = height - len(top) - 1
+    top += _gpus(scene, width, min(room, max(_USUAL_NODE + 1, room // 2 + 1)))
     top.append(hardware.host_line(scene, width))
     spare = height - len(top)
-    processes = hardware.process_table(scene)
     room = (
         max(spare // 2, spare - _SHORTEST_PANEL - 2) if spare > 2 * _SHORTEST_PANEL else spare - 1
     )
-    bottom = [[], *cut_to(processes, room, "processes")] if processes and room > 1 else []
+    table = processes.table(processes.rows(scene), room)
+    bottom = [[], *table] if table else []
     spare -= len(bottom) + 1
     panels: list[Panel] = [partial(hardware.utilisation_chart, scene)] * bool(scene.gpus)
     panels.append(partial(hardware.cpu_chart, scene))

@@ -1,6 +1,6 @@
 """A profiler capture: its families, its operators and kernels, and how it differs from the last."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 from gpuwatch.records.requests import DEFAULT_PROFILE_STEPS
@@ -8,6 +8,7 @@ from gpuwatch_tui import units
 from gpuwatch_tui.model.profiles import Profile
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.outputs import phrases, traces
+from gpuwatch_tui.screens.filter import Filter
 from gpuwatch_tui.widgets import charts
 from gpuwatch_tui.widgets.text import (
     FAINT,
@@ -15,6 +16,7 @@ from gpuwatch_tui.widgets.text import (
     STRONG,
     WARNING,
     Line,
+    clickable,
     fitted,
     key_hint,
     panel_width,
@@ -40,30 +42,33 @@ class Row(NamedTuple):
 @dataclass
 class ProfilePage:
     _refusal: str | None = None
-    wanted: str = ""
-    is_typing: bool = False
+    _filter: Filter = field(default_factory=Filter)
     _view: int = 0
     _order: int = 0
     _selected: int = 0
     _back: int = 0  # how many captures before the newest
 
+    @property
+    def wants_every_key(self) -> bool:
+        return self._filter.is_typing
+
     def asked(self, refusal: str | None) -> None:
         self._refusal, self._back = refusal, 0
 
     def press(self, key: str) -> None:
+        if key not in ("v", "s", "/", "[", "]"):
+            return
         self._view += key == "v"
         self._order = 0 if key == "v" else self._order + (key == "s")
         self._back = max(0, self._back + {"[": 1, "]": -1}.get(key, 0))
-        self._selected, self.is_typing = 0, key == "/"
+        self._selected, self._filter.is_typing = 0, key == "/"
 
     def type(self, key: str, character: str | None) -> None:
-        if key in ("enter", "escape"):
-            self.is_typing, self.wanted = False, self.wanted if key == "enter" else ""
-        elif key == "backspace":
-            self.wanted = self.wanted[:-1]
-        elif character is not None and character.isprintable():
-            self.wanted += character
+        self._filter.type(key, character)
         self._selected = 0
+
+    def click(self, kind: str, number: int) -> None:
+        self._order, self._selected = (number, 0) if kind == "order" else (self._order, number)
 
     def move(self, by: int) -> None:
         self._selected = max(0, self._selected + by)
@@ -118,11 +123,10 @@ class ProfilePage:
         return []
 
     def _hints(self, next_view: str, captures: int, width: int) -> Line:
-        if self.is_typing:
-            prompt: Line = [("/", STRONG), (self.wanted, ""), (" ", "reverse")]
-            return spaced([prompt, key_hint("enter", "keep"), key_hint("esc", "clear")], width)
+        if self._filter.is_typing:
+            return self._filter.prompt(width)
         hints = [key_hint("p", "capture"), key_hint("v", next_view), key_hint("s", "sort")]
-        hints.append(key_hint("/", f"filter: {self.wanted}" if self.wanted else "filter"))
+        hints.append(self._filter.hint())
         hints += [key_hint("[ ]", "earlier, later")] * (captures > 1)
         return spaced([*hints, key_hint("↑↓", "name")], width, gap=2)
 
@@ -136,8 +140,7 @@ class ProfilePage:
             _add_change(rows, _rows(earlier, view))
         columns = list(rows[0].figures)
         order = [*columns, "name"][self._order % (len(columns) + 1)]
-        wanted = self.wanted.lower()
-        rows = [row for row in rows if wanted in f"{row.name} {row.family}".lower()]
+        rows = [row for row in rows if self._filter.passes(f"{row.name} {row.family}")]
         if order == "name":
             rows.sort(key=lambda row: traces.short_name(row.name).lower())
         else:
@@ -149,15 +152,18 @@ class ProfilePage:
         name_width -= bar_width
         largest = max((row.figures[columns[0]] or 0 for row in rows), default=0) or 1
         title = f"{view[:-1]}{'↓' * (order == 'name')}, in each step"
-        heading = f"{title:{name_width}}{'family' if family_width else '':{family_width}}"
-        heading += "".join(f"{'↓' * (column == order) + column:>10}" for column in columns)
+        title = f"{title:{name_width}}{'family' if family_width else '':{family_width}}"
+        heading = clickable([(title, FAINT)], f"order:{len(columns)}")
+        for number, column in enumerate(columns):
+            text = f"{'↓' * (column == order) + column:>10}"
+            heading += clickable([(text, FAINT)], f"order:{number}")
         if not rows:
-            return [[(heading, FAINT)], [("Nothing matches the filter.", "")]]
+            return [heading, [("Nothing matches the filter.", "")]]
         name_lines = _NAME_LINES + height // 12
         room = max(1, height - 1 - name_lines)
         self._selected = min(self._selected, len(rows) - 1)
         first = max(0, self._selected - room + 1)
-        lines: list[Line] = [[(heading, FAINT)]]
+        lines = [heading]
         for number, row in enumerate(rows[first : first + room], first):
             style = "reverse" if number == self._selected else ""
             figures = "".join(f"{_figure(*each):>10}" for each in row.figures.items())
@@ -167,7 +173,7 @@ class ProfilePage:
             if bar_width > 2:
                 share = (row.figures[columns[0]] or 0) / largest
                 line += [("  ", ""), *charts.bar(share, bar_width - 2, _colour(shown))]
-            lines.append(line)
+            lines.append(clickable(line, f"row:{number}"))
         lines += [[]] * (room + 1 - len(lines))
         return [*lines, *paragraph(rows[self._selected].name, width, FAINT)[:name_lines]]
 

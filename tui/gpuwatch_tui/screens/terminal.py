@@ -1,39 +1,92 @@
 """Runs the view, and makes sure that it ends when its terminal or its user does."""
 
 import asyncio
+import codecs
+import contextlib
+import functools
 import os
 import select
 import signal
+import termios
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from textual.drivers import linux_driver
+
+from gpuwatch_tui.outputs.printing import can_draw_unicode
 from gpuwatch_tui.screens.app import Viewer
+from gpuwatch_tui.screens.pacing import Pacer
+from gpuwatch_tui.screens.pages import Pages
 from gpuwatch_tui.sources.watcher import Watcher
 
-_HUNG_UP = 128 + signal.SIGHUP
+_OUTPUT = 2  # where Textual draws
+_PATIENCE_S = 5.0
 
 
 def show(
-    watcher: Watcher, waiting_for: str | None = None, on_hang_up: Callable[[], None] = lambda: None
+    watcher: Watcher,
+    waiting_for: str | None,
+    on_hang_up: Callable[[], None],
+    low_bandwidth: bool,
 ) -> int:
-    viewer = Viewer(watcher, waiting_for)
+    pacer = Pacer(watcher.interval_s, low_bandwidth, _is_stalled)
+    viewer = Viewer(Pages(watcher, waiting_for), pacer, can_draw_unicode())
+    modes = termios.tcgetattr(0)
 
-    def leave_at_once(*_: object) -> None:
+    def leave_at_once(number: int, _: object = None) -> None:
         on_hang_up()
-        os._exit(_HUNG_UP)  # there is no terminal left to restore, and writing to it may block
+        with contextlib.suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSANOW, modes)
+        os._exit(128 + number)  # the terminal is gone or stalled, and writing to it may block
 
     def wait_for_hang_up() -> None:
         # When ssh drops without a SIGHUP, Textual would spin on the closed terminal for ever.
         poller = select.poll()
         poller.register(0, select.POLLHUP)
         poller.poll()
-        leave_at_once()
+        leave_at_once(signal.SIGHUP)
 
     async def run() -> None:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, viewer.exit)
-        await viewer.run_async(mouse=False)
+        loop = asyncio.get_running_loop()
+
+        def leave(number: int, _: object) -> None:
+            # Not on the loop, which may be blocked on a stalled link.
+            deadline = threading.Timer(_PATIENCE_S, leave_at_once, [number])
+            deadline.daemon = True
+            deadline.start()
+            loop.call_soon_threadsafe(viewer.exit)
+
+        earlier = signal.signal(signal.SIGTERM, leave)
+        try:
+            await viewer.run_async(mouse=False)
+        finally:
+            signal.signal(signal.SIGTERM, earlier)
 
     signal.signal(signal.SIGHUP, leave_at_once)
     threading.Thread(target=wait_for_hang_up, daemon=True).start()
-    asyncio.run(run())
+    _forgive_invalid_input()
+    with _clicks_and_wheel():
+        asyncio.run(run())
     return viewer.return_code or 0
+
+
+def _is_stalled() -> bool:
+    return not select.select([], [_OUTPUT], [], 0)[1]
+
+
+@contextlib.contextmanager
+def _clicks_and_wheel() -> Iterator[None]:
+    """Textual's own switch also asks for a report of every movement, which floods a slow link."""
+    os.write(_OUTPUT, b"\x1b[?1000h\x1b[?1006h")
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.write(_OUTPUT, b"\x1b[?1006l\x1b[?1000l")
+
+
+def _forgive_invalid_input() -> None:
+    """A Latin-1 key, or an old terminal's click, is not UTF-8, and Textual would die of it."""
+    vars(linux_driver)["getincrementaldecoder"] = lambda encoding: functools.partial(
+        codecs.getincrementaldecoder(encoding), errors="replace"
+    )

@@ -38,8 +38,24 @@ class Timeframe:
             return self._length_ns
         return next((span for span in _LIVE_SPANS if span >= self._length_ns), _LIVE_SPANS[-1])
 
-    def toggle_pause(self) -> None:
-        self.cursor_ns = self.last_ns if self.cursor_ns is None else None
+    def press(self, key: str) -> bool:
+        """Whether it is one of the keys that move in time."""
+        match key:
+            case "space":
+                self.cursor_ns = self.last_ns if self.cursor_ns is None else None
+            case "left" | "h" | "right" | "l":
+                self.scroll(-1 if key in ("left", "h") else 1)
+            case "+" | "=" | "-":
+                self.zoom(1 if key == "-" else -1)
+            case "home":
+                self.go_to_start()
+            case "end":
+                self.cursor_ns = None
+            case "a":
+                self.show_all()
+            case _:
+                return False
+        return True
 
     def scroll(self, direction: int) -> None:
         if self.span_ns >= self._length_ns and direction < 0:

@@ -1,6 +1,7 @@
 """Samples the machine that the viewer runs on."""
 
 import os
+import signal
 import socket
 import threading
 import time
@@ -12,6 +13,7 @@ from gpuwatch.hardware import processes
 from gpuwatch.hardware.gpu_monitor import GpuMonitor
 from gpuwatch.hardware.host import HostReader
 from gpuwatch.records import redaction
+from gpuwatch.records.structs import ProcessId
 from gpuwatch_tui.model.machine import Machine, Owner
 
 _RATES_NEED_S = 0.3
@@ -25,11 +27,16 @@ def this_machine() -> Machine:
 
 class LocalSampler:
     def __init__(
-        self, lock: "threading.Lock | None" = None, machine: Machine | None = None
+        self,
+        lock: "threading.Lock | None" = None,
+        machine: Machine | None = None,
+        period_s: float = 1.0,
     ) -> None:
         self.machine = machine or this_machine()
         self._lock = lock or threading.Lock()
-        self._gpus = GpuMonitor(time.monotonic_ns, counters=settings.is_on("GPUWATCH_GPM"))
+        self._gpus = GpuMonitor(
+            time.monotonic_ns, counters=settings.is_on("GPUWATCH_GPM"), period_s=period_s
+        )
         self._host = HostReader()
         self._owners_read = 0.0
 
@@ -69,17 +76,33 @@ class LocalSampler:
         self._gpus.stop()
 
 
+def send_signal(target: ProcessId, number: signal.Signals) -> str:
+    """Says what came of it. A later process with the same pid is left alone."""
+    try:
+        process = psutil.Process(target.pid)  # which checks for reuse again as it sends
+        if processes.status(target) not in ("alive", "stopped"):
+            raise psutil.NoSuchProcess(target.pid)
+        process.send_signal(number)
+    except psutil.NoSuchProcess:
+        return f"Process {target.pid} has ended, so nothing was sent."
+    except psutil.AccessDenied:
+        return f"You have no permission to signal process {target.pid}."
+    return f"Sent {number.name} to {target.pid}."
+
+
 def _owner(pid: int) -> Owner:
     elsewhere = Owner(None, "not visible here: it has ended, or is outside this container")
     if not processes.is_local_gpu_pid(pid):
         return elsewhere
     try:
+        identity = processes.identify(pid)  # first, so that it is never newer than the command
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             return Owner(process.username(), "ended, and not yet reaped")
         command = redaction.redact_command(process.cmdline()[:_MOST_ARGUMENTS])
         command[:1] = map(os.path.basename, command[:1])
-        return Owner(process.username(), " ".join(command) or process.name())
+        own = identity if process.uids().real == os.getuid() else None
+        return Owner(process.username(), " ".join(command) or process.name(), own)
     except psutil.AccessDenied:
         return Owner(None, "no permission to look at it")
     except (psutil.Error, OSError, ValueError, OverflowError):

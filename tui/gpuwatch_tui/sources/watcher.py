@@ -17,6 +17,8 @@ from gpuwatch_tui.sources.local import LocalSampler, this_machine
 
 PERIOD_S = 1.0
 _MOST_ENDED_RUNS = 5
+_BEAT_S = 0.5  # between a job's heartbeats
+_AFTER_BEAT_S = 0.08
 
 
 class Listing(Protocol):
@@ -52,6 +54,7 @@ class Watcher:
         self.folder = folder
         self.only_pid = only_pid
         self.has_looked = False
+        self.interval_s = PERIOD_S  # between frames; readings never come less often than PERIOD_S
         self.reachable: list[int] = []  # the ranks of the run on show that take requests
         self.badges: dict[
             str, tuple[str, bool]
@@ -70,6 +73,10 @@ class Watcher:
     def run(self) -> Run | None:
         """A run can lose all its ranks between two polls, as they join another."""
         return self._run if self._run is not None and self._run.ranks else None
+
+    @property
+    def _period_s(self) -> float:
+        return min(PERIOD_S, self.interval_s)
 
     def start(self) -> None:
         # Two threads, so that a run folder on a dead mount does not stop the GPU readings.
@@ -116,19 +123,19 @@ class Watcher:
             self.on_change()
 
     def _follow_machine(self) -> None:
-        with contextlib.closing(LocalSampler(self.lock, self.machine)) as local:
+        with contextlib.closing(LocalSampler(self.lock, self.machine, self._period_s)) as local:
             local.sample_host()
             while not local.settled and not self._stopped.wait(0.05):
                 local.sample_gpus()
             local.sample_gpus()
             self.on_change()
-            period_s = 0.3
+            period_s = min(0.3, self._period_s)
             while not self._stopped.wait(period_s):
                 local.sample_host()
                 local.sample_gpus()
-                period_s = PERIOD_S
+                period_s = self._period_s
                 # The other thread's report redraws the screen, unless it is loading or blocked.
-                if time.monotonic() - self._reported > 1.2 * PERIOD_S:
+                if time.monotonic() - self._reported > 1.2 * period_s:
                     self.on_change()
 
     def _follow_runs(self) -> None:
@@ -141,9 +148,20 @@ class Watcher:
             self._poll()
             self._reported = time.monotonic()
             self.on_change()
-            self._wake.wait(max(0.1, PERIOD_S - (time.monotonic() - began)))
+            due = began + self._period_s - self._lateness_s(began)
+            self._wake.wait(max(0.1, due - time.monotonic()))
         if self._follower is not None:
             self._follower.close()
+
+    def _lateness_s(self, looked: float) -> float:
+        """Looking just after a heartbeat shows a step up to half a second sooner, at no cost."""
+        with self.lock:
+            run = self.run
+            if run is None or (start := run.lead.start) is None or self._period_s < PERIOD_S:
+                return 0.0
+            age_s = looked - (start.monotonic_ns + run.t_ns) / 1e9
+        is_here = start.process.boot == self.machine.boot
+        return age_s - _AFTER_BEAT_S if is_here and 0 <= age_s <= _BEAT_S + _AFTER_BEAT_S else 0.0
 
     def _most_relevant(self) -> Path | None:
         entries = [e for e in self.entries if self.only_pid is None or self.only_pid in e.pids]

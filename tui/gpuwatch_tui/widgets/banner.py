@@ -16,6 +16,7 @@ from gpuwatch_tui.widgets.text import (
     TROUBLE,
     WARNING,
     Line,
+    clickable,
     justified,
     paragraph,
     spaced,
@@ -23,17 +24,20 @@ from gpuwatch_tui.widgets.text import (
 )
 
 _STALE_S = 2.5
+_STARTING = "Pace and findings appear once the weights have been updated."
 
 
-def header(scene: Scene, width: int) -> Line:
+def header(scene: Scene, width: int, note: str) -> Line:
     right: Line = [(" PAUSED ", "reverse")] if scene.paused else []
     badges = [badge for name, badge in scene.badges.items() if name != live.NOTE]
     if scene.run is not None and (state := status.own_state(scene.run)):
         badges.insert(0, (f"W&B {state}", state == "failing"))
-    for text, is_trouble in badges:
+    if scene.run is not None and (loaded := getattr(scene.run, "loaded", 1.0)) < 1:
+        badges.append((f"history {int(100 * loaded)}% read", True))
+    for text, is_trouble in [*badges, *[(note, False)] * bool(note)]:
         right.append((f"  {clipped(text, width // 2)}", WARNING if is_trouble else FAINT))
     if scene.position[1] > 1:
-        right.append((f"  {scene.position[0]}/{scene.position[1]}", FAINT))
+        right += clickable([(f"  {scene.position[0]}/{scene.position[1]}", FAINT)], "tab")
     run = scene.run
     if run is None:
         names = dict.fromkeys(track.sample.name for track in scene.gpus if track.sample.name)
@@ -46,7 +50,7 @@ def header(scene: Scene, width: int) -> Line:
 def _run_status(scene: Scene, run: Run) -> list[Line]:
     stuck = scene.verdict is not None and any(f.kind == "hang" for f in scene.verdict.findings)
     state = run.state
-    style = {"running": GOOD, "finished": ""}.get(state, TROUBLE)
+    style = {"running": "" if stuck else GOOD, "finished": ""}.get(state, TROUBLE)
     when = units.elapsed(run.t_ns / 1e9)
     if scene.paused:
         when = f"{units.elapsed(scene.end_ns / 1e9)} of {when}"
@@ -61,24 +65,27 @@ def _run_status(scene: Scene, run: Run) -> list[Line]:
     if not scene.is_whole_run and (doing := phrases.activity(run.lead, scene.end_ns)):
         parts.append([(doing, "italic")])
     if run.world_size > 1:
-        parts.append([(f"{run.world_size} ranks", "")])
+        parts.append([(f"{run.world_size:,} ranks", "")])
     return [*parts, [(run.id, FAINT)]]
 
 
 def headline(scene: Scene, width: int, height: int) -> list[Line]:
     """At least two lines, and at most `height`."""
     if scene.run is None or scene.verdict is None:
-        lines = _no_job(scene)
+        lines = _no_job(scene, width)
     else:
-        lines = _diagnosis(scene, scene.run, scene.verdict, width, height)
+        found = _diagnosis(scene, scene.run, scene.verdict, width, height)
+        lines = [clickable(line, "enter") for line in found]
     return [*lines, [], []][: max(2, min(height, len(lines)))]
 
 
-def _no_job(scene: Scene) -> list[Line]:
+def _no_job(scene: Scene, width: int) -> list[Line]:
     lines: list[Line] = [
         [("No job. To watch a training script, add: ", ""), (phrases.ADD_THE_LINE, STRONG)],
         [("Or run it with gpuwatch run -- python train.py, or try gpuwatch demo.", FAINT)],
     ]
+    if width_of(lines[0]) > width:
+        lines = [lines[0][:1], lines[0][1:]]
     for track in scene.gpus:
         if (fault := gpu_fault.describe(track.sample)) is not None:
             return [
@@ -91,15 +98,20 @@ def _no_job(scene: Scene) -> list[Line]:
 def _diagnosis(scene: Scene, run: Run, verdict: Verdict, width: int, height: int) -> list[Line]:
     others = list(verdict.findings)
     if run.error and not scene.paused:
-        lines = paragraph(run.error, width, TROUBLE, "▲ ")[:2]
-        lines += paragraph(phrases.last_memory(run.culprit) or "", width, "", "  ")[:1]
+        lines = paragraph(run.error, width, TROUBLE, "▲ ", most=2)
+        lines += paragraph(phrases.last_memory(run.culprit) or "", width, "", "  ", most=1)
     elif others:
         first = others.pop(0)
-        lines = paragraph(phrases.summary(first, run), width, _style(first), "▲ ")
-        lines += paragraph(phrases.advice(first), width, "", "  ")
+        # What to do always gets a line.
+        lines = paragraph(
+            phrases.summary(first, run), width, _style(first), "▲ ", max(1, height - 1)
+        )
+        lines += paragraph(phrases.advice(first), width, "", "  ", max(1, height - len(lines)))
     else:
         mark, style = ("✓ ", GOOD) if verdict.judged else ("● ", "")
         lines = paragraph(phrases.all_clear(verdict, run), width, style, mark)
+        if run.state == "running" and not run.steps():
+            lines += paragraph(_STARTING, width, FAINT, "  ")
     rest: list[Line] = [[(f"● {note}", FAINT)] for note in phrases.caveats(run)]
     rest = [[("▲ ", _style(f)), (phrases.summary(f, run), "")] for f in others] + rest
     if link := status.own_link(run):

@@ -1,55 +1,65 @@
-"""The one Textual widget: it shows lines, and sends the terminal only the cells that changed."""
+"""The one Textual widget: it holds the frame, and knows what a click on each cell means."""
 
-import functools
-
+from rich.cells import cell_len
 from rich.segment import Segment
-from rich.style import Style
-from textual.geometry import Region
+from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-from gpuwatch_tui.outputs.printing import ASCII, can_draw_unicode
-from gpuwatch_tui.widgets.text import Line, fitted, width_of
+from gpuwatch_tui.outputs.printing import ASCII
+from gpuwatch_tui.widgets import changes
+from gpuwatch_tui.widgets.text import TARGET, Line
 
 
 class Canvas(Widget):
     ALLOW_SELECT = False
 
-    def __init__(self) -> None:
+    def __init__(self, unicode: bool) -> None:
         super().__init__()
         self.lines: list[Line] = []
-        self._unicode = can_draw_unicode()
+        self._with_targets: list[Line] = []
+        self._unicode = unicode
+        self._shown_size = Size()
 
-    def show(self, lines: list[Line]) -> None:
-        width, height = self.size
-        earlier = self.lines
-        self.lines = [fitted(line, width) for line in [*lines, *[[]] * height][:height]]
-        if not self._unicode:
-            self.lines = [[(_as_ascii(text), style) for text, style in line] for line in self.lines]
-        if len(earlier) != height:
-            self.refresh()
-            return
-        # Textual resends a dirty region without comparing it, so the comparing is done here.
-        for y, (old, new) in enumerate(zip(earlier, self.lines, strict=True)):
-            if old != new:
-                start, end = _shared_width(old, new), width - _shared_width(old[::-1], new[::-1])
-                self.refresh(Region(start, y, max(1, end - start), 1))
+    def show(self, lines: list[Line]) -> str:
+        """Each line must be as wide as the widget. Returns what to write to the terminal, since
+        Textual would send every changed row whole. It draws only after a change of size."""
+        earlier, self._with_targets = self.lines, lines
+        self.lines = [self._as_sent(line) for line in lines]
+        if len(earlier) == len(lines) and self.size == self._shown_size:
+            return changes.between(earlier, self.lines, has_colour=not self.app.no_color)
+        self._shown_size = self.size
+        self.refresh()
+        return ""
+
+    def target_at(self, x: int, y: int) -> str | None:
+        for text, style in self._with_targets[y] if 0 <= y < len(self._with_targets) else ():
+            if (x := x - cell_len(text)) < 0:
+                return style.partition(TARGET)[2] or None
+        return None
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        """Past Textual's cache, which has not seen the changes."""
+        strips = (
+            self.render_line(y).crop_extend(crop.x, crop.right, None) for y in crop.line_range
+        )
+        return [s if not self.app.no_color else Strip(Segment.remove_color(s)) for s in strips]
 
     def render_line(self, y: int) -> Strip:
         if y >= len(self.lines):
             return Strip.blank(self.size.width)
-        return Strip([Segment(text, _style(style)) for text, style in self.lines[y] if text])
+        return Strip([Segment(text, changes.parsed(style)) for text, style in self.lines[y]])
 
-
-def _shared_width(first: Line, second: Line) -> int:
-    shared = next((n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)
-    return width_of(first[:shared])
+    def _as_sent(self, line: Line) -> Line:
+        return [
+            (text if self._unicode else _as_ascii(text), style.partition(TARGET)[0])
+            for text, style in line
+            if text
+        ]
 
 
 def _as_ascii(text: str) -> str:
-    return text.translate(ASCII).encode("ascii", "replace").decode()
-
-
-@functools.cache
-def _style(name: str) -> Style:
-    return Style.parse(name or "none")
+    text = text.translate(ASCII)
+    return (
+        text if text.isascii() else "".join(c if c.isascii() else "?" * cell_len(c) for c in text)
+    )

@@ -15,6 +15,7 @@ T = TypeVar("T", bound=Timed)
 AXIS_WIDTH: Final = 9
 _LEVELS: Final = " ▁▂▃▄▅▆▇█"
 _HELD_NS: Final = 2_500_000_000
+_LARGEST: Final = 1e300  # which NaN is not below, and sums stay finite
 
 
 def columns(
@@ -26,6 +27,8 @@ def columns(
     """The mean reading in each column, over the span that ends at each history's own end."""
     found: list[float | None] = [None] * count
     for series, end_ns in histories:
+        if None not in found:
+            break
         start_ns = end_ns - span_ns
         items = series.between(start_ns, end_ns)
         items += [item for item in (series.after(end_ns + 1),) if item is not None]
@@ -33,12 +36,12 @@ def columns(
         earlier = series.at(start_ns)
         # Thinned history is sparse all through; a lone long gap is time in which nothing was read.
         usual_gap_ns = (items[-1].t_ns - items[0].t_ns) / len(items) if items else 0
+        reach_ns, latest = max(_HELD_NS, int(4 * usual_gap_ns)), series.latest
         for item in items:
-            reach_ns = max(_HELD_NS, 4 * usual_gap_ns)
             from_ns = item.t_ns if earlier is None else max(earlier.t_ns, item.t_ns - reach_ns)
-            to_ns = item.t_ns + _HELD_NS if item is series.latest else item.t_ns
+            to_ns = item.t_ns + _HELD_NS if item is latest else item.t_ns
             earlier = item
-            if (reading := value(item)) is None or not math.isfinite(reading):
+            if (reading := value(item)) is None or not abs(reading) < _LARGEST:
                 continue
             last = min(count - 1, int((to_ns - start_ns) * count // span_ns))
             for column in range(max(0, int((from_ns - start_ns) * count // span_ns)), last + 1):
@@ -68,7 +71,7 @@ def bar(share: float, width: int, colour: str) -> Line:
 
 def round_up(value: float) -> float:
     """To a round figure, so that a scale seldom moves."""
-    if value <= 0:
+    if value < 1e-300:
         return 1.0
     magnitude = 10.0 ** math.floor(math.log10(value))
     return magnitude * next(m for m in (1, 1.5, 2, 3, 4, 5, 6, 8, 10) if m * magnitude >= value)
@@ -84,28 +87,33 @@ def chart(
     label: Callable[[float], str],
     bottom: float = 0.0,
     ends_now: bool = False,
+    title: str = "",
 ) -> list[Line]:
     """`height` rows and a time axis. A value above `top` gets a mark at the top of its column."""
     colours = [colours] * len(values) if isinstance(colours, str) else colours
     levels = [0 if v is None else _eighths(v - bottom, top - bottom, height) for v in values]
+    runs = [(colour, len(list(run))) for colour, run in groupby(colours)]
     lines = []
     for row in range(height):
-        floor = 8 * (height - 1 - row)
-        cells = [_LEVELS[max(0, min(8, level - floor))] for level in levels]
+        by_level = " " * 8 * (height - 1 - row) + _LEVELS + "█" * 8 * row
+        cells = "".join([by_level[level] for level in levels])
         if row == 0:
-            cells = ["▲" if (v or 0) > top else c for v, c in zip(values, cells, strict=True)]
+            cells = "".join(
+                ["▲" if (v or 0) > top else c for v, c in zip(values, cells, strict=True)]
+            )
         has_label = row == 0 or (height >= 6 and height % 2 == 0 and row == height // 2)
         tick = label(top if row == 0 else (top + bottom) / 2) if has_label else ""
         line: Line = [(f"{tick:>{AXIS_WIDTH - 2}} {'┤' if has_label else '│'}", FAINT)]
-        for colour, run in groupby(zip(cells, colours, strict=True), key=lambda cell: cell[1]):
-            line.append(("".join(cell for cell, _ in run), colour))
+        for colour, length in runs:
+            line.append((cells[:length], colour))
+            cells = cells[length:]
         lines.append(line)
     base = label(bottom) if bottom else "0"
-    axis = _time_axis(scene, len(values), ends_now)
+    axis = _time_axis(scene, len(values), ends_now, title)
     return [*lines, [(f"{base:>{AXIS_WIDTH - 2}} ┴{axis}", FAINT)]]
 
 
-def _time_axis(scene: Scene, width: int, ends_now: bool) -> str:
+def _time_axis(scene: Scene, width: int, ends_now: bool, title: str) -> str:
     def time(t_ns: int) -> str:
         return (
             f"{t_ns / 1e9:.3g}s" if t_ns < 60e9 else units.elapsed(t_ns / 1e9).removesuffix("00s")
@@ -116,4 +124,6 @@ def _time_axis(scene: Scene, width: int, ends_now: bool) -> str:
     else:  # time into the run
         start_ns = scene.end_ns - scene.span_ns
         left, right = "-" * (start_ns < 0) + time(abs(start_ns)), time(scene.end_ns)
-    return f" {left} {'─' * max(0, width - len(left) - len(right) - 3)} {right}"
+    room = max(0, width - len(left) - len(right) - 3)
+    title = f" {title} " if 0 < len(title) < room - 4 else ""
+    return f" {left} {title:─^{room}} {right}"

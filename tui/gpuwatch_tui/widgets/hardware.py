@@ -1,11 +1,11 @@
-"""The GPU table, the host's line, their history, and the GPUs' processes."""
+"""The GPU table, the host's line, and their history."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuwatch.records.structs import GpuSample
 from gpuwatch_tui import units
-from gpuwatch_tui.model.machine import Owner, faults, throttle_reasons
+from gpuwatch_tui.model.machine import faults, throttle_reasons
 from gpuwatch_tui.model.series import mean
 from gpuwatch_tui.outputs import phrases
 from gpuwatch_tui.widgets import charts
@@ -18,12 +18,15 @@ from gpuwatch_tui.widgets.text import (
     TROUBLE,
     WARNING,
     Line,
+    clickable,
     fitted,
     labelled,
+    paragraph,
     spaced,
 )
 
 _STALE_S = 2.5
+_MOST_CHARTED = 16
 _STATES = {
     "lost": "lost: the driver can no longer reach it",
     "denied": "denied: no permission to read it",
@@ -33,8 +36,8 @@ _STATES = {
 
 def gpu_table(scene: Scene, width: int) -> list[Line]:
     if not scene.gpus:
-        return [[(scene.no_gpu_reason, FAINT)]]
-    has_job = any(track.user for track in scene.gpus)
+        return paragraph(scene.no_gpu_reason, width, FAINT, most=2)
+    has_job = width >= 64 and any(track.user for track in scene.gpus)
     is_wide = width >= 110
     flexible = width - 38 - 13 * has_job - 37 * is_wide
     spark_width = max(0, flexible * 3 // 5)
@@ -42,10 +45,12 @@ def gpu_table(scene: Scene, width: int) -> list[Line]:
     spark_width = max(0, flexible - bar_width)
     is_now = scene.run is not None and scene.run.state != "running" and scene.machine_ns is not None
     heading = f"GPU  {'name':20}" * is_wide or "GPU  "
-    heading += f"{'utilisation' + ' now' * is_now:{spark_width + 6}}{'memory':{bar_width + 14}}"
+    load = "utilisation" + " now" * is_now
+    load = load if len(load) < spark_width + 6 else "busy"
+    heading += f"{load:{spark_width + 6}}{'memory':{bar_width + 14}}"
     heading += " power   temp" + "      clock    SM" * is_wide + "   rank  data" * has_job
     lines: list[Line] = [[(heading, FAINT)]]
-    for track in scene.gpus:
+    for number, track in enumerate(scene.gpus):
         sample = track.sample
         line: Line = [(f"{sample.index:>3}  ", STRONG if track.user else "")]
         if is_wide:
@@ -54,10 +59,11 @@ def gpu_table(scene: Scene, width: int) -> list[Line]:
                 (" ", ""),
             ]
         if sample.state != "ok":
-            lines.append([*line, (f"▲ {_STATES[sample.state]}", TROUBLE)])
+            line.append((f"▲ {_STATES[sample.state]}", TROUBLE))
+            lines.append(clickable(line, f"gpu:{number}"))
             continue
         line.append((f"{units.with_unit(sample.utilization_pct, '%'):>4} ", STRONG))
-        line += fitted(_remark(track) or _spark(scene, track, spark_width), spark_width)
+        line += fitted(_remark(track) or spark(scene, track, spark_width), spark_width)
         line += [(" ", ""), *_memory(sample, bar_width)]
         line.append((f"{units.with_unit(sample.power_w, ' W'):>7}", ""))
         hot = "too hot" in throttle_reasons(sample)
@@ -65,26 +71,30 @@ def gpu_table(scene: Scene, width: int) -> list[Line]:
         if is_wide:
             line.append((f"{units.with_unit(sample.sm_clock_mhz, ' MHz'):>11}", ""))
             line.append((f"{units.with_unit(sample.sm_active_pct, '%'):>6}", ""))
-        if track.user is not None:
+        if track.user is not None and has_job:
             waiting = units.percent(track.user.share("data") if track.user.seconds else None)
             line.append((f"{track.user.process.rank:>7}{waiting:>6}", ""))
-        lines.append(line)
+        lines.append(clickable(line, f"gpu:{number}"))
     return lines
+
+
+def trouble(track: GpuTrack) -> Line:
+    if found := faults(track.sample) + throttle_reasons(track.sample, faults_only=True):
+        return [(f"▲ {', '.join(found)}", TROUBLE)]
+    return [(f"{units.elapsed(track.age_s)} old", WARNING)] if track.age_s > _STALE_S else []
 
 
 def _remark(track: GpuTrack) -> Line:
     """What the user must know about a GPU, in the place of its history."""
     sample = track.sample
-    if trouble := faults(sample) + throttle_reasons(sample, faults_only=True):
-        return [(f"▲ {', '.join(trouble)}", TROUBLE)]
-    if track.age_s > _STALE_S:
-        return [(f"{units.elapsed(track.age_s)} old", WARNING)]
+    if found := trouble(track):
+        return found
     if sample.utilization_pct is None:
         return [(f"MIG, {len(sample.slices)} slices" if sample.slices else "not reported", FAINT)]
     return []
 
 
-def _spark(scene: Scene, track: GpuTrack, width: int) -> Line:
+def spark(scene: Scene, track: GpuTrack, width: int) -> Line:
     if width < 1:
         return []
     history = charts.columns(
@@ -115,7 +125,7 @@ def host_line(scene: Scene, width: int) -> Line:
         busy = [job.cores_busy for job in jobs if job.cores_busy is not None]
         memory = sum((job.memory_bytes or 0) + (job.workers_memory_bytes or 0) for job in jobs)
         if busy and memory:
-            parts.append(labelled("job", f"{sum(busy):.1f} cores, {units.size(memory)}"))
+            parts.append(labelled("job", f"{sum(busy):,.1f} cores, {units.size(memory)}"))
     return spaced(parts, width)
 
 
@@ -144,7 +154,7 @@ def gpu_chart(
         height=height - 2,
         top=plot.top or charts.round_up(max(filter(None, values), default=1)),
         label=plot.label,
-        ends_now=_is_now(scene),
+        ends_now=scene.is_now,
     )
     return [[(plot.title, FAINT)], *lines]
 
@@ -152,6 +162,9 @@ def gpu_chart(
 def utilisation_chart(scene: Scene, width: int, height: int) -> list[Line]:
     tracks = [track for track in scene.gpus if track.user] or scene.gpus
     whose = f"GPU {tracks[0].sample.index}" if len(tracks) == 1 else f"mean of {len(tracks)} GPUs"
+    if len(tracks) > _MOST_CHARTED:
+        some = tracks[:: -(-len(tracks) // _MOST_CHARTED)]
+        tracks, whose = some, f"{len(some)} of {len(tracks):,} GPUs"
     plot = UTILISATION._replace(title=f"utilisation, {whose}")
     return gpu_chart(scene, tracks, plot, width, height)
 
@@ -168,31 +181,6 @@ def cpu_chart(scene: Scene, width: int, height: int) -> list[Line]:
         height=height - 2,
         top=top,
         label=units.compact,
-        ends_now=_is_now(scene),
+        ends_now=scene.is_now,
     )
     return [[("CPU cores busy", FAINT)], *plot]
-
-
-def _is_now(scene: Scene) -> bool:
-    return scene.machine_ns == scene.now_ns and not scene.paused
-
-
-def process_table(scene: Scene, first_gpu: int | None = None) -> list[Line]:
-    lines: list[Line] = []
-    for track in sorted(scene.gpus, key=lambda track: track.sample.index != first_gpu):
-        for process in track.sample.processes:
-            owner = scene.machine.owners.get(process.pid) if _is_now(scene) else None
-            owner = owner or Owner(None, "")
-            job = scene.job_pids.get(process.pid)
-            lines.append(
-                [
-                    (f"{track.sample.index:>3} {process.pid:>8}  ", ""),
-                    *fitted([(owner.user or units.DASH, "")], 10),
-                    (f"{units.size(process.memory_bytes):>9}", ""),
-                    (f"{units.with_unit(process.utilization_pct, '%'):>6}  ", ""),
-                    (f"● {job}  " if job else "", f"{STRONG} {GPU_COLOUR}"),
-                    (owner.command, "" if owner.user else FAINT),
-                ]
-            )
-    heading = f"GPU {'pid':>8}  {'user':10}{'memory':>9}{'busy':>6}  command"
-    return [[(heading, FAINT)], *lines] if lines else []

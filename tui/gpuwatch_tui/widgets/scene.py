@@ -1,5 +1,6 @@
 """All that a screen draws from: the state, and the moment and span that the user has chosen."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -18,6 +19,7 @@ class GpuTrack(NamedTuple):
     # Each with the scene's end on that series' clock. The first that covers a moment is used.
     histories: list[tuple[Series[GpuSample], int]]
     user: Window | None  # the rank of this run that trains on it
+    is_here: bool = False  # the reading is the machine's own, and not from a recording
 
 
 @dataclass
@@ -40,6 +42,10 @@ class Scene:
         return self.run is not None and self.run.state != "running" and not self.paused
 
     @property
+    def is_now(self) -> bool:
+        return self.machine_ns == self.now_ns and not self.paused
+
+    @property
     def end_label(self) -> str | None:
         """Of the time axis, where that does not end now."""
         if self.run is None:
@@ -57,10 +63,29 @@ class Scene:
             if start is None or start.process.boot != self.machine.boot:
                 return None
             return start.monotonic_ns + self.end_ns if self.paused else self.now_ns
-        return None if self.paused or self.chosen else self.now_ns
+        has_more = bool(self.machine.gpu_error and self.run.lead.gpus)  # than the machine has
+        return None if self.paused or self.chosen or has_more else self.now_ns
 
     @cached_property
     def gpus(self) -> list[GpuTrack]:
+        """By index; or by rank, where several nodes each have a GPU 0."""
+        tracks = [track for track in self._tracks() if self.machine.shows(track.sample.index)]
+        tracks.sort(key=lambda track: track.sample.index)
+        if _repeats_an_index(tracks):
+            tracks.sort(key=lambda track: track.user.process.rank if track.user else math.inf)
+        return tracks
+
+    @cached_property
+    def spans_nodes(self) -> bool:
+        return _repeats_an_index(self.gpus)
+
+    def label(self, track: GpuTrack) -> str:
+        """What tells this GPU from the others."""
+        if self.spans_nodes and track.user is not None:
+            return f"r{track.user.process.rank}"
+        return str(track.sample.index)
+
+    def _tracks(self) -> list[GpuTrack]:
         recorded: dict[str | int, GpuTrack] = {}
         for window in self.verdict.windows if self.verdict else ():
             end_ns = self.end_ns if self.paused else window.process.t_ns
@@ -72,7 +97,7 @@ class Scene:
                     track = GpuTrack(sample, age_s, [(series, end_ns)], window)
                     recorded.setdefault(sample.uuid or index, track)
         if self.machine_ns is None:
-            return sorted(recorded.values(), key=lambda track: track.sample.index)
+            return list(recorded.values())
         if self.run is not None and self.run.state != "running":
             recorded = {}
         tracks = []
@@ -81,8 +106,8 @@ class Scene:
                 ours = recorded.pop(sample.uuid or index, None)
                 histories = [(series, self.machine_ns), *(ours.histories if ours else ())]
                 age_s = (self.machine_ns - sample.t_ns) / 1e9
-                tracks.append(GpuTrack(sample, age_s, histories, ours.user if ours else None))
-        return sorted([*tracks, *recorded.values()], key=lambda track: track.sample.index)
+                tracks.append(GpuTrack(sample, age_s, histories, ours.user if ours else None, True))
+        return [*tracks, *recorded.values()]
 
     @cached_property
     def host_histories(self) -> list[tuple[Series[HostSample], int]]:
@@ -104,7 +129,12 @@ class Scene:
     @property
     def no_gpu_reason(self) -> str:
         if self.machine_ns is None:
-            return "No GPU was recorded for this run"
-        if self.machine.gpus:
+            among = "" if self.machine.chosen is None else " that --gpus names"
+            return f"No GPU{among} was recorded for this run"
+        if any(map(self.machine.shows, self.machine.gpus)):
             return "No GPU was recorded at this time"
-        return self.machine.gpu_error or "Waiting for the NVIDIA driver"
+        return self.machine.no_gpu_reason or "Waiting for the NVIDIA driver"
+
+
+def _repeats_an_index(tracks: list[GpuTrack]) -> bool:
+    return len({track.sample.index for track in tracks}) < len(tracks)

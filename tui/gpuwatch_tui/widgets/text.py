@@ -1,5 +1,6 @@
 """Lines of styled text. Users' text only ever goes in as text, never as markup."""
 
+import re
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Final
@@ -12,6 +13,10 @@ from gpuwatch_tui.units import printable
 
 Span = tuple[str, str]  # text, style
 Line = list[Span]
+
+TARGET: Final = "@"  # in a style, before what a click on the span means
+_NOT_OURS: Final = re.compile("[^ -~°µ×·–…›←-↓─-▟■▲●✓]")
+_KEY_NAMES: Final = {"esc": "escape", "←→": "left", "+-": "+", "↑↓": "down", "[ ]": "["}
 
 # The terminal's own sixteen colours, so that the user's theme decides. Red is only for trouble.
 FAINT: Final = "dim"
@@ -39,13 +44,25 @@ def phase_colour(phase: str) -> str:
 
 
 def width_of(line: Line) -> int:
-    return sum(cell_len(text) for text, _ in line)
+    return _width("".join([text for text, _ in line]))
+
+
+def is_narrow(text: str) -> bool:
+    """Whether it is surely printable, a cell to a character. Far quicker than measuring."""
+    return _NOT_OURS.search(text) is None
+
+
+def _width(text: str) -> int:
+    return len(text) if is_narrow(text) else cell_len(text)
 
 
 def fitted(line: Line, width: int) -> Line:
     """Exactly `width` cells: padded, or cut with an ellipsis."""
-    line = [(printable(text), style) for text, style in line]
-    room = width - width_of(line)
+    if is_narrow(whole := "".join([text for text, _ in line])):
+        room = width - len(whole)
+    else:
+        line = [(printable(text), style) for text, style in line]
+        room = width - width_of(line)
     if room >= 0:
         return [*line, (" " * room, "")]
     kept: Line = []
@@ -85,15 +102,26 @@ def labelled(label: str, value: str, style: str = "") -> Line:
 
 
 def key_hint(name: str, meaning: str, chosen: bool = False) -> Line:
-    return [(f"{name} ", STRONG), (meaning, "underline" if chosen else FAINT)]
+    hint = [(name, STRONG), (" ", ""), (meaning, "underline" if chosen else FAINT)]
+    return clickable(hint, _KEY_NAMES.get(name, name))
+
+
+def clickable(line: Line, target: str) -> Line:
+    return [(text, f"{style}{TARGET}{target}") for text, style in line]
 
 
 def justified(left: Line, right: Line, width: int) -> Line:
     return [*fitted(left, max(0, width - width_of(right))), *right]
 
 
-def paragraph(text: str, width: int, style: str = "", first: str = "") -> list[Line]:
-    return [[(line, style)] for line in wrapped(text, first, width=max(10, width))]
+def paragraph(
+    text: str, width: int, style: str = "", first: str = "", most: int | None = None
+) -> list[Line]:
+    """Past `most` lines, it ends in an ellipsis."""
+    lines = wrapped(text, first, width=max(10, width))
+    if most is not None and len(lines) > most:
+        lines[most - 1 :] = [lines[most - 1][: width - 1] + "…"]
+    return [[(line, style)] for line in lines]
 
 
 def side_by_side(panels: Sequence[list[Line]], width: int, gap: int = 3) -> list[Line]:
@@ -106,10 +134,3 @@ def side_by_side(panels: Sequence[list[Line]], width: int, gap: int = 3) -> list
 
 def panel_width(panels: int, width: int, gap: int = 3) -> int:
     return (width - gap * (panels - 1)) // panels
-
-
-def cut_to(lines: list[Line], height: int, noun: str) -> list[Line]:
-    if len(lines) <= height:
-        return lines
-    hidden = len(lines) - height + 1
-    return [*lines[: height - 1], [(f"… {hidden} more {noun}", FAINT)]] if height > 0 else []

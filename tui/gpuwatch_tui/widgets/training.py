@@ -19,6 +19,7 @@ from gpuwatch_tui.widgets.text import (
     FAINT,
     GOOD,
     STRONG,
+    TROUBLE,
     Line,
     fitted,
     flowed,
@@ -31,6 +32,7 @@ from gpuwatch_tui.widgets.text import (
 # Neighbours differ in texture too, for terminals and eyes without colour.
 _TEXTURES: Final = "█▓▒░"
 _TALLEST_IN_MEDIANS: Final = 5
+_MOST_CHARTED: Final = 16  # ranks
 
 
 def figures(scene: Scene, run: Run, verdict: Verdict, width: int) -> Line:
@@ -51,7 +53,7 @@ def figures(scene: Scene, run: Run, verdict: Verdict, width: int) -> Line:
     ]
     scalars = run.lead.scalars.at(scene.end_ns)
     for name, scalar in scalars.values.items() if scalars else ():
-        parts.append(labelled(name, units.number(scalar)))
+        parts.append(labelled(name, units.number(scalar), "" if math.isfinite(scalar) else TROUBLE))
     return spaced(parts, width)
 
 
@@ -110,7 +112,9 @@ def step_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
     usual_s = (run.lead.steps.usual_ns or 0) / 1e9
     tallest = _TALLEST_IN_MEDIANS * max(usual_s, statistics.median_low(set(known)))
     top = charts.round_up(min(known[-1], tallest))
-    return charts.chart(scene, worst, colours, height=height, top=top, label=units.duration)
+    return charts.chart(
+        scene, worst, colours, height=height, top=top, label=units.duration, title="step time"
+    )
 
 
 def phase_bar(windows: list[Window], width: int, most_lines: int) -> list[Line]:
@@ -131,7 +135,7 @@ def phase_bar(windows: list[Window], width: int, most_lines: int) -> list[Line]:
         so_far += share
         mark = "~" if sampled and phase == "data" else ""
         legend[phase] = [
-            ("■", colour),
+            (texture, colour),
             (f" {phase} ", FAINT),
             (mark + units.percent(share), ""),
         ]
@@ -180,13 +184,16 @@ def throughput_chart(scene: Scene, run: Run, width: int, height: int) -> list[Li
         else "steps"
     )
     rates: list[float | None] = [None] * count
-    for process in run.ranks if unit != "steps" else run.ranks[:1]:
+    ranks = run.ranks if unit != "steps" else run.ranks[:1]
+    some = ranks[:: -(-len(ranks) // _MOST_CHARTED)]
+    for process in some:
         for column, rate in enumerate(_block_rates(scene, process, unit, count)):
             if rate is not None:
-                rates[column] = (rates[column] or 0) + rate
+                rates[column] = (rates[column] or 0) + rate * len(ranks) / len(some)
     top = charts.round_up(max(filter(None, rates), default=1))
     plot = charts.chart(scene, rates, "green", height=height - 2, top=top, label=units.compact)
-    return [[(f"{unit}/s", FAINT)], *plot]
+    title = f"{unit}/s" if len(some) == len(ranks) else f"~{unit}/s, from {len(some)} ranks"
+    return [[(title, FAINT)], *plot]
 
 
 def _block_rates(scene: Scene, process: Process, unit: str, count: int) -> list[float | None]:
@@ -216,7 +223,7 @@ def scalar_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
     """The loss, or else the first scalar logged."""
     series = run.lead.scalars
     names = list(series.latest.values) if series.latest else []
-    name = next((name for name in names if "loss" in name.lower()), names[0])
+    name = next((name for name in names if "loss" in name.lower()), "".join(names[:1]))
     count = max(1, width - charts.AXIS_WIDTH)
     values = charts.columns(
         [(series, scene.end_ns)], lambda s: s.values.get(name), scene.span_ns, count
@@ -227,4 +234,5 @@ def scalar_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
     plot = charts.chart(
         scene, values, "blue", height=height - 2, top=top, bottom=bottom, label=units.compact
     )
-    return [[(name, FAINT)], *plot]
+    now = shown.values.get(name, 0.0) if (shown := series.at(scene.end_ns)) else 0.0
+    return [[(name, FAINT), ("" if math.isfinite(now) else f" is {now}", TROUBLE)], *plot]

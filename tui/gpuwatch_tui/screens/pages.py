@@ -1,0 +1,236 @@
+"""What the user has chosen, what each key does to it, and the whole screen that results."""
+
+from typing import Final
+
+from gpuwatch.records.requests import new_profile_request
+from gpuwatch_tui.diagnosis.verdict import Verdict, judge_recent
+from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.outputs import phrases
+from gpuwatch_tui.screens import evidence, gpus, help, overview, ranks
+from gpuwatch_tui.screens.events import EventsPage
+from gpuwatch_tui.screens.processes import SIGNAL_KEYS, ProcessesPage
+from gpuwatch_tui.screens.profile import ProfilePage
+from gpuwatch_tui.screens.timeframe import Timeframe
+from gpuwatch_tui.sources.watcher import Watcher
+from gpuwatch_tui.widgets import banner
+from gpuwatch_tui.widgets.scene import Scene
+from gpuwatch_tui.widgets.text import (
+    FAINT,
+    Line,
+    clickable,
+    fitted,
+    justified,
+    key_hint,
+    spaced,
+    width_of,
+)
+
+_TABS: Final = dict(
+    zip("123456", ("Overview", "GPUs", "Ranks", "Profile", "Events", "Processes"), strict=True)
+)
+_MOVES: Final = {"up": -1, "k": -1, "down": 1, "j": 1, "pageup": -10, "pagedown": 10}
+_MOVES_TO_ENDS: Final = {"g": -(1 << 30), "G": 1 << 30}
+_MARGIN: Final = 1
+_ROOMY_FOOTER: Final = 100
+
+
+class Pages:
+    def __init__(self, watcher: Watcher, waiting_for: str | None = None) -> None:
+        self.watcher = watcher
+        self.has_quit = False
+        self._waiting_for = waiting_for
+        self._page = "Overview"
+        self._offset = 0
+        self._selected_gpu = 0
+        self._processes = ProcessesPage()
+        self._profile = ProfilePage()
+        self._events = EventsPage()
+        self._timeframe = Timeframe()
+        self._shown_run: Run | None = None
+        self._past: tuple[int, Verdict] | None = None
+
+    def news(self) -> object:
+        """Changes when the user should hear of it at once."""
+        watcher = self.watcher
+        with watcher.lock:
+            run, verdict, machine = watcher.run, watcher.verdict, watcher.machine
+            urgent = [f.kind for f in verdict.findings if f.urgent] if verdict else None
+            heard = (watcher.has_looked, len(machine.gpus), machine.gpu_error)
+            return heard, run and (run.id, run.state), urgent
+
+    @property
+    def _table(self) -> ProfilePage | ProcessesPage | None:
+        return (
+            self._profile
+            if self._page == "Profile"
+            else (self._processes if self._page == "Processes" else None)
+        )
+
+    def press(self, key: str, character: str | None = None) -> None:
+        name = character if character and character.isprintable() and key != "space" else key
+        if key == "ctrl+c":
+            self.has_quit = True
+        elif self._table is not None and self._table.wants_every_key:
+            self._table.type(key, character)
+        elif by := _MOVES.get(name) or _MOVES_TO_ENDS.get(name):
+            self._move(by)
+        elif not self._timeframe.press(name):
+            self._command(name)
+
+    def turn_wheel(self, direction: int) -> None:
+        if self._page == "Overview":
+            self._timeframe.zoom(direction)
+        else:
+            self._move(direction if self._table or self._page == "GPUs" else 3 * direction)
+
+    def click(self, target: str | None) -> None:
+        """A target is a key, or a kind of thing and which one."""
+        kind, _, which = (target or "").partition(":")
+        if kind == "gpu":
+            self._page, self._selected_gpu = "GPUs", int(which)
+        elif kind in ("pid", "column"):
+            self._page = "Processes"
+            self._processes.click(kind, which)
+        elif kind in ("row", "order"):
+            self._profile.click(kind, int(which))
+        elif kind:
+            self.press(kind)
+
+    def _command(self, key: str) -> None:
+        toggled = {"enter": "Findings", "?": "Help", "f1": "Help"}.get(key)
+        if key == "q":
+            self.has_quit = True
+        elif key in _TABS or key == "escape" or toggled:
+            page = _TABS.get(key) or (toggled if toggled != self._page else None)
+            self._page, self._offset = page or "Overview", 0
+        elif key in ("tab", "shift+tab"):
+            self.watcher.switch(1 if key == "tab" else -1)
+        elif key == "p":
+            self._ask_for_profile()
+        elif self._table is not None:
+            self._table.press(key)
+        elif self._page in ("Overview", "GPUs") and key in ("s", "/", *SIGNAL_KEYS):
+            self._page = "Processes"
+            if key not in SIGNAL_KEYS:  # no process has been chosen yet
+                self._processes.press(key)
+
+    def _move(self, by: int) -> None:
+        if self._table is not None:
+            self._table.move(by)
+        elif self._page == "GPUs":
+            self._selected_gpu = max(0, self._selected_gpu + by)
+        else:
+            self._offset = max(0, self._offset + by)
+
+    def _ask_for_profile(self) -> None:
+        self._page, watcher = "Profile", self.watcher
+        with watcher.lock:
+            if watcher.run is None or watcher.verdict is None:
+                return
+            refusal = phrases.cannot_profile(watcher.run, watcher.verdict, watcher.reachable)
+        self._profile.asked(refusal)
+        if refusal is None:
+            watcher.ask(new_profile_request())
+
+    def draw(self, width: int, height: int, note: str = "") -> list[Line]:
+        width, height = width - 2 * _MARGIN, height - 2
+        if width < 1 or height < 1:
+            return []
+        with self.watcher.lock:
+            scene = self._scene()
+            body = [*self._body(scene, width, height), *[[]] * height][:height]
+            lines = [banner.header(scene, width, note), *body, self._footer(scene, width)]
+        return [[(" " * _MARGIN, ""), *fitted(line, width), (" " * _MARGIN, "")] for line in lines]
+
+    def _scene(self) -> Scene:
+        watcher, now_ns = self.watcher, self.watcher.now_ns()
+        run, verdict = watcher.run, watcher.verdict
+        if run is not self._shown_run:
+            self._shown_run, self._timeframe, self._past = run, Timeframe(), None
+            self._profile, self._events = ProfilePage(), EventsPage()
+        frame = self._timeframe
+        if run is None:
+            hosts = watcher.machine.host.items
+            frame.first_ns, frame.last_ns = hosts[0].t_ns if hosts else now_ns, now_ns
+        else:
+            frame.last_ns, frame.is_live = run.t_ns, run.state == "running"
+            if frame.cursor_ns is not None:
+                if self._past is None or self._past[0] != frame.cursor_ns:
+                    self._past = (frame.cursor_ns, judge_recent(run, frame.cursor_ns))
+                verdict = self._past[1]
+        jobs = watcher.choices()[:-1]
+        return Scene(
+            watcher.machine,
+            run,
+            verdict,
+            now_ns,
+            frame.end_ns,
+            frame.span_ns,
+            paused=frame.cursor_ns is not None,
+            chosen=watcher.is_pinned,
+            position=(jobs.index(watcher.folder) + 1, len(jobs))
+            if watcher.folder in jobs
+            else (0, 0),
+            job_pids={
+                pid: entry.name
+                for entry in watcher.entries
+                if entry.state == "running"
+                or (entry.folder == watcher.folder and watcher.is_pinned)
+                for pid in entry.pids
+            },
+            badges=dict(watcher.badges),
+        )
+
+    def _body(self, scene: Scene, width: int, height: int) -> list[Line]:
+        if self._page == "GPUs":
+            self._selected_gpu = min(self._selected_gpu, max(0, len(scene.gpus) - 1))
+            return gpus.draw(scene, width, height, self._selected_gpu)
+        if self._page == "Processes":
+            return self._processes.draw(scene, width, height)
+        if self._page == "Profile":
+            return self._profile.draw(scene.run, width, height)
+        if self._page in ("Ranks", "Events"):
+            draw = ranks.draw if self._page == "Ranks" else self._events.draw
+            lines, furthest = draw(scene, width, height, self._offset)
+            self._offset = min(self._offset, furthest)
+            return lines
+        if self._page == "Overview":
+            if scene.run is None and (self._waiting_for or not self.watcher.has_looked):
+                return overview.waiting(scene, self._waiting_for, width, height)
+            return overview.draw(scene, width, height)
+        lines = help.draw(width) if self._page == "Help" else evidence.draw(scene, width)
+        self._offset = min(self._offset, max(0, len(lines) - height))
+        if len(lines) > self._offset + height:
+            more = clickable([("↓ more", FAINT)], "pagedown")
+            return [*lines[self._offset :][: height - 1], more]
+        return lines[self._offset :]
+
+    def _footer(self, scene: Scene, width: int) -> Line:
+        right = [(" ", ""), *spaced([key_hint("?", "help"), key_hint("q", "quit")], width, gap=2)]
+        room, run = width - width_of(right), scene.run
+        is_listed = {
+            "Ranks": run is not None and run.world_size > 1,
+            "Profile": run is not None,
+            "Events": run is not None,
+            "Processes": bool(scene.gpus)
+            and (run is None or width >= _ROOMY_FOOTER or self._page == "GPUs"),
+        }
+        tabs = {k: p for k, p in _TABS.items() if is_listed.get(p, True) or p == self._page}
+        hints = [key_hint(key, page, page == self._page) for key, page in tabs.items()]
+        if sum(width_of(hint) + 2 for hint in hints) - 2 > room:  # only this page keeps its name
+            named = zip(hints, tabs.values(), strict=True)
+            hints = [hint if page == self._page else hint[:1] for hint, page in named]
+        if self._page in ("Findings", "Help"):
+            hints.append(key_hint("esc", "back"))
+        elif scene.verdict is not None and (scene.verdict.findings or (run and run.error)):
+            hints.append(key_hint("enter", "why"))
+        if self.watcher.reachable and self._page != "Profile":
+            hints.append(key_hint("p", "profile"))
+        if len(self.watcher.choices()) > 1:
+            hints.append(key_hint("tab", "job"))
+        hints += [
+            key_hint("space", "resume" if scene.paused else "pause"),
+            key_hint("←→", "time"),
+            key_hint("+-", "zoom"),
+        ]
+        return justified(spaced(hints, room, gap=2), right, width)
