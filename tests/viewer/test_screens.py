@@ -104,6 +104,8 @@ def test_many_ranks_share_an_event_and_show_their_least_busy_gpus(tmp_path):
         return text_of(pages.draw(80, 24))
 
     assert re.search(r"least busy of 64 GPUs.*\n +r50 +7%", text())
+    first.run.loaded = 0.426
+    assert "history 42% read" in text()
     pages.press("5")
     assert text() == text()
     assert "checkpoint 1 time, 3 s in all" in text() and re.search("64 ranks +3 s", text())

@@ -43,12 +43,12 @@ class EventsPage:
     def __init__(self) -> None:
         self._by_cause: defaultdict[str, dict[int, _Shared]] = defaultdict(dict)  # and by step
         self._seen: dict[tuple[int, str], Event] = {}  # the latest, by rank and cause
-        self._loaded = 1.0
+        self._is_whole = True
 
     def _catch_up(self, run: Run) -> None:
         """Reads only what is new, since a thousand ranks hold a million events."""
-        if (loaded := getattr(run, "loaded", 1.0)) != self._loaded:
-            self._loaded, self._seen = loaded, {}
+        if (is_whole := run.loaded == 1) != self._is_whole:  # older events have come in behind
+            self._is_whole, self._seen = is_whole, {}
         for process in run.ranks:
             for cause, kept in process.steps.events.items():
                 seen = self._seen.get((process.rank, cause))

@@ -212,7 +212,7 @@ class Pages:
             "Ranks": run is not None and run.world_size > 1,
             "Profile": run is not None,
             "Events": run is not None,
-            "Processes": bool(scene.gpus)
+            "Processes": bool(scene.machine.gpus or (run and run.lead.gpus))
             and (run is None or width >= _ROOMY_FOOTER or self._page == "GPUs"),
         }
         tabs = {k: p for k, p in _TABS.items() if is_listed.get(p, True) or p == self._page}

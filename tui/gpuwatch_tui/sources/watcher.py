@@ -62,6 +62,7 @@ class Watcher:
         self._requests: deque[tuple[Path | None, Request]] = deque()
         self._run: Run | None = None
         self._reported = 0.0
+        self._judged = 0.0
         self._had_ended = False  # when the verdict was made
         self._catalog = catalog
         self.machine = this_machine()
@@ -198,12 +199,20 @@ class Watcher:
         with self.lock:
             self._show(folder, follower, earlier)
 
+    def _needs_judging(self, run: Run, earlier: Verdict) -> bool:
+        """Judging is the dearest part of a look, and a settled job's verdict moves slowly."""
+        if run.state != "running":
+            return not self._had_ended
+        is_settled = earlier.judged and [w.process for w in earlier.windows] == run.ranks
+        return not is_settled or time.monotonic() - self._judged > 1.5 * self._period_s
+
     def _show(
         self, folder: Path | None, follower: Following | None, earlier: Verdict | None
     ) -> None:
         run = self._run = follower.run if follower is not None and follower.run.ranks else None
         if run is None:
             self.verdict = None
-        elif run.state == "running" or earlier is None or not self._had_ended:
-            self.verdict, self._had_ended = judge_now(run, earlier), run.state != "running"
+        elif earlier is None or self._needs_judging(run, earlier):
+            self.verdict, self._judged = judge_now(run, earlier), time.monotonic()
+            self._had_ended = run.state != "running" and run.loaded == 1
         self.has_looked = True

@@ -32,7 +32,7 @@ def header(scene: Scene, width: int, note: str) -> Line:
     badges = [badge for name, badge in scene.badges.items() if name != live.NOTE]
     if scene.run is not None and (state := status.own_state(scene.run)):
         badges.insert(0, (f"W&B {state}", state == "failing"))
-    if scene.run is not None and (loaded := getattr(scene.run, "loaded", 1.0)) < 1:
+    if scene.run is not None and (loaded := scene.run.loaded) < 1:
         badges.append((f"history {int(100 * loaded)}% read", True))
     for text, is_trouble in [*badges, *[(note, False)] * bool(note)]:
         right.append((f"  {clipped(text, width // 2)}", WARNING if is_trouble else FAINT))
