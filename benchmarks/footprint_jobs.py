@@ -1,0 +1,217 @@
+"""The jobs of footprint.py. `footprint_jobs.py JOB SIZE` writes its figures to $FIGURES."""
+
+import atexit
+import itertools
+import json
+import multiprocessing
+import os
+import queue
+import statistics
+import sys
+import threading
+import time
+from collections import defaultdict
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+import torch._dynamo  # every optimizer imports it
+from torch import nn
+from torch.utils.data import DataLoader
+
+STEP_S = 0.02
+# One system call, without the GIL. It is part of a wake of the hardware thread, and is shown apart.
+PAGE_WALK = "a worker's page walk"
+STEPS_IN_A_TURN = 25
+WARM_UP_S = 9  # the samplers run faster at first
+
+
+def memory_mib(pid="self"):
+    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGESIZE") / 2**20
+
+
+def watch():
+    import gpuwatch
+
+    gpuwatch.watch()
+    return gpuwatch
+
+
+def trainer(width, batch_size, workers=0, around=nullcontext):
+    """Returns a function that makes so many steps."""
+    model = nn.Sequential(nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    batches = [torch.randn(batch_size, width)] * 200_000
+    source = iter(DataLoader(batches, batch_size=None, num_workers=workers))
+
+    def train(steps):
+        for x in itertools.islice(source, steps):
+            with around(model):
+                optimizer.zero_grad()
+                nn.functional.mse_loss(model(x), x).backward()
+                optimizer.step()
+
+    return train
+
+
+def batch_size_for_20_ms():
+    train = trainer(512, 256)
+    train(5)
+    began = time.thread_time()
+    train(20)
+    return round(256 * STEP_S * 20 / (time.thread_time() - began))
+
+
+def warm_up(train):
+    for _ in range(2 * WARM_UP_S):
+        train(1)
+        time.sleep(0.5)
+
+
+def cpu_s_with_workers():
+    # Linux's number for another process's CPU clock.
+    clocks = [~worker.pid << 3 | 2 for worker in multiprocessing.active_children()]
+    return time.process_time() + sum(map(time.clock_gettime, clocks))
+
+
+def take_turns(turns, is_watched, batch_size):
+    if is_watched:
+        watch()
+    train = trainer(512, batch_size, workers=2)
+    warm_up(train)
+    turns.send(None)
+    while turns.recv():
+        wall_s, cpu_s = time.perf_counter(), cpu_s_with_workers()
+        train(STEPS_IN_A_TURN)
+        turns.send((time.perf_counter() - wall_s, cpu_s_with_workers() - cpu_s))
+
+
+def slowdown(rounds):
+    """A bare fork and a watched one take turns, so that the machine's drift falls on both."""
+    batch_size, forks = batch_size_for_20_ms(), multiprocessing.get_context("fork")
+    pairs = []
+    for _ in range(5):
+        pipes = [forks.Pipe(), forks.Pipe()]
+        jobs = [
+            forks.Process(target=take_turns, args=(theirs, is_watched, batch_size))
+            for is_watched, (_, theirs) in enumerate(pipes)
+        ]
+        for job in jobs:
+            job.start()
+        turns, times = [ours for ours, _ in pipes], ([], [])
+        for turn in turns:
+            turn.recv()
+        for number in range(rounds):
+            for side in (number % 2, 1 - number % 2):
+                turns[side].send(True)
+                times[side].append(turns[side].recv())
+        for turn, job in zip(turns, jobs, strict=True):
+            turn.send(False)
+            job.join()
+        pairs.append(list(zip(*times, strict=True)))
+    return {
+        name: [statistics.median(b[at] / a[at] - 1 for a, b in pair) for pair in pairs]
+        for at, name in enumerate(("wall", "cpu"))
+    }
+
+
+def wakes(seconds):
+    """The CPU time of each of our threads, from one call that blocks to the next."""
+    import zmq
+
+    from gpuwatch.hardware import job
+
+    spent, woke = defaultdict(list), {}
+
+    def timed(blocks):
+        def call(*arguments, **options):
+            thread = threading.current_thread()
+            if thread in woke and thread.name.startswith("gpuwatch"):
+                spent[thread.name].append(time.thread_time() - woke[thread])
+            result = blocks(*arguments, **options)
+            woke[thread] = time.thread_time()
+            return result
+
+        return call
+
+    def apart(pid, read=job._private_bytes):
+        began = time.thread_time()
+        size = read(pid)
+        spent[PAGE_WALK].append(time.thread_time() - began)
+        woke[threading.current_thread()] = (
+            woke.get(threading.current_thread(), 0) + spent[PAGE_WALK][-1]
+        )
+        return size
+
+    job._private_bytes = apart
+    time.sleep, zmq.zmq_poll = timed(time.sleep), timed(zmq.zmq_poll)
+    threading.Event.wait = timed(threading.Event.wait)
+    queue.SimpleQueue = type("Queue", (queue.SimpleQueue,), {"get": timed(queue.SimpleQueue.get)})
+    batch_size = batch_size_for_20_ms()
+    watch()
+    train = trainer(512, batch_size, workers=2)
+    warm_up(train)
+    spent.clear()
+    train(round(seconds / STEP_S))
+    return dict(spent)
+
+
+def cost(steps):
+    """Of one contender: its start, and then a loop of tiny steps."""
+    contender, around = os.environ["CONTENDER"], nullcontext
+    wall_s, cpu_s = time.perf_counter(), time.process_time()
+    if contender == "gpuwatch":
+        watch()
+    elif contender == "traceml":
+        import traceml_ai
+
+        traceml_ai.init(mode="auto")
+        around = traceml_ai.trace_step
+    figures = {"wall_s": time.perf_counter() - wall_s, "cpu_s": time.process_time() - cpu_s}
+    trainer(16, 8, around=around)(steps)
+    figures["mib"] = memory_mib()
+    if contender == "traceml":
+        import psutil
+
+        family = psutil.Process().parent().children(recursive=True)
+        figures["aggregator_mib"] = sum(memory_mib(p.pid) for p in family if p.pid != os.getpid())
+    return figures
+
+
+def many_steps(steps):
+    """Steps by hand, some ten thousand a second. Gives the memory after each tenth."""
+    gpuwatch, memory = watch(), []
+    for step, _ in enumerate(gpuwatch.batches(itertools.repeat([0] * 8, steps)), 1):
+        gpuwatch.log(loss=1 / step)
+        gpuwatch.step()
+        if step % 100 == 0:
+            time.sleep(0.001)
+        if step % (steps // 10) == 0:
+            memory.append(memory_mib())
+    return memory
+
+
+def stuck_exit(steps):
+    """Its journal's writes never return. Saves how long the exit then takes."""
+    from gpuwatch.records.journal import JournalWriter
+
+    JournalWriter.append = lambda *_: threading.Event().wait()
+    exits = []
+    atexit.register(lambda: save(time.perf_counter() - exits[0]))  # it runs after gpuwatch's
+    gpuwatch = watch()
+    for _ in range(steps):
+        gpuwatch.step()
+    atexit.register(lambda: exits.append(time.perf_counter()))
+
+
+def save(figures):
+    Path(os.environ["FIGURES"]).write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    job = {job.__name__: job for job in (slowdown, wakes, cost, many_steps, stuck_exit)}[
+        sys.argv[1]
+    ]
+    save(job(int(sys.argv[2])))
