@@ -2,12 +2,12 @@
 
 import contextlib
 import math
-import os
 import re
 from dataclasses import dataclass
 from typing import Final
 
 from gpuwatch.notices import say
+from gpuwatch.records.variables import text as text
 
 # Set by `gpuwatch run` for the processes that it starts; not for users.
 LAUNCH_PID: Final = "_GPUWATCH_LAUNCH_PID"
@@ -34,10 +34,6 @@ class Choices:
         vars(self).update({key: value for key, value in vars(later).items() if value is not None})
 
 
-def text(variable: str) -> str:
-    return os.environ.get(variable, "").strip()
-
-
 def is_on(variable: str) -> bool:
     value = text(variable).lower()
     if value not in _NO | _YES:
@@ -51,7 +47,7 @@ def journal_budget_bytes() -> int:
         mib = float(value or _DEFAULT_JOURNAL_MIB)
     except ValueError:
         mib = math.nan
-    if not 0 < mib < math.inf:
+    if not 0 < mib * 2**20 < math.inf:
         say(f"GPUWATCH_JOURNAL_MIB={value!a} is not a positive number, so it is ignored")
         mib = _DEFAULT_JOURNAL_MIB
     return max(1, int(mib * 2**20))
@@ -75,8 +71,10 @@ def profile_period_s(chosen: object) -> float | None:
 
 def total_steps(chosen: object) -> int | None:
     value = text("GPUWATCH_TOTAL_STEPS") if chosen is None else str(chosen)
+    # Only a comma between thousands: 1,5 is not 15.
+    digits = re.sub(r"(?<=\d),(?=\d{3}\b)", "", value)
     with contextlib.suppress(ValueError):
-        if 0 < (steps := float(value.replace(",", "") or "nan")) < 1 << 53:
+        if 0 < (steps := float(digits or "nan")) < 1 << 53:
             return math.ceil(steps)
     if value:
         source = "GPUWATCH_TOTAL_STEPS" if chosen is None else "total_steps"

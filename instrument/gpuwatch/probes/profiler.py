@@ -24,6 +24,7 @@ from gpuwatch.timeline.ledger import EVAL
 
 PROBE: Final = "the profiler probe"
 THEIRS: Final = "the script is using the profiler itself, and that comes first"
+_OFF: Final = "its profiler probe is off"
 # The profiler keeps every event in memory, so a capture must not run on through a long pause.
 _LONGEST_STEP_NS: Final = 30_000_000_000
 _LONGEST_IN_USUAL_STEPS: Final = 5
@@ -94,7 +95,28 @@ def _script_is_profiling(torch: Any) -> bool:
 
 def _await_step(captures: Captures) -> None:
     """On any thread."""
-    guard.session.detector.follower = _Capture(captures)
+    try:
+        guard.session.detector.follower = _Capture(captures)
+    except Exception as error:  # noqa: BLE001 - the edge
+        Captures.runner = None
+        guard.turn_off(PROBE, error)
+        captures.failed(_OFF)
+
+
+def _own_edge(handler: Callable[["_Capture"], None]) -> Callable[["_Capture"], None]:
+    """Other probes call these handlers, and must not be turned off in this one's place."""
+
+    @functools.wraps(handler)
+    def edge(capture: "_Capture") -> None:
+        try:
+            if PROBE not in guard.session.off:
+                return handler(capture)
+        except Exception as error:  # noqa: BLE001 - the edge
+            guard.turn_off(PROBE, error)
+        Captures.runner = None
+        return capture.give_up(_OFF)
+
+    return edge
 
 
 class _Capture:
@@ -112,6 +134,7 @@ class _Capture:
         self._step_began_ns = 0
         self._limit_ns = _LONGEST_STEP_NS
 
+    @_own_edge
     def step_ended(self) -> None:
         if self._profiler is None:
             order = self._captures.order
@@ -128,6 +151,7 @@ class _Capture:
             self._carefully(self._finish)
         self._detector.is_profiled |= self._profiler is not None
 
+    @_own_edge
     def working(self) -> None:
         if get_ident() != self.thread:
             return

@@ -28,6 +28,7 @@ TICK_S: Final = 0.5
 _FIRST_STACKS_NS: Final = 2_000_000_000
 _LONGEST_STACKS_PERIOD_NS: Final = 60_000_000_000
 _MAX_DESCRIPTIONS: Final = 8192
+_MAX_INBOX_READS_PER_TICK: Final = 512
 
 
 class Publisher:
@@ -158,9 +159,11 @@ class Publisher:
                 path.unlink(missing_ok=True)
 
     def _serve_until(self, deadline: float) -> None:
-        server = self._server
+        server, reads_left = self._server, _MAX_INBOX_READS_PER_TICK
         while self._end is None and (remaining_s := deadline - time.monotonic()) > 0:
-            sources: list[Any] = [self._wake, *([self.inbox.fileno()] if self.inbox else [])]
+            sources: list[Any] = [self._wake]
+            if self.inbox is not None and reads_left > 0:
+                sources.append(self.inbox.fileno())
             if server is not None and server.accepts_requests:
                 sources.append(server.socket)
             polled = [(source, zmq.POLLIN) for source in sources]
@@ -168,12 +171,15 @@ class Publisher:
                 if server is not None and source is server.socket:
                     server.answer_request()
                 else:
-                    self._read_inbox()
+                    reads_left -= self._read_inbox()
 
-    def _read_inbox(self) -> None:
-        for report in self.inbox.reports() if self.inbox is not None else ():
+    def _read_inbox(self) -> int:
+        """Returns how many datagrams there were."""
+        reports = self.inbox.reports() if self.inbox is not None else []
+        for report in filter(None, reports):
             with self._answering:
                 self.profile.add_report(report)
+        return len(reports)
 
     def _publish(self, end: End | None = None) -> None:
         records = [self._outbox.popleft() for _ in range(len(self._outbox))]
@@ -203,6 +209,8 @@ class Publisher:
         self.recorder.add(self._tick, records, encoded, last=end is not None)
         if self._server is not None:
             self._server.publish(self._tick, encoded)
+            if self._server.is_removed:
+                self.turn_off("the socket", "it was removed, so stacks and profile get no answer")
         for forward in self.forwards:
             forward(self._tick, encoded)
         for listener in self.listeners:

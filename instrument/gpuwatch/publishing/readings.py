@@ -16,6 +16,7 @@ from gpuwatch.timeline.detector import Detector
 
 _PERIOD_S: Final = 1.0
 _EARLY_PERIOD_S: Final = 0.5  # a short run needs enough samples too
+_BREATH_S: Final = 0.005  # the job and the host take half a millisecond each, so are two wakes
 _EARLY_NS: Final = 8_000_000_000
 _LONGEST_SEARCH_PERIOD_S: Final = 60.0
 
@@ -74,6 +75,7 @@ def sample_hardware(
                 if host.cgroup.oom_file is not None:
                     emit(Cgroup(clean_text(host.cgroup.oom_file)))
             if host is not None:
+                stopped.wait(_BREATH_S)
                 emit(host.read(t_ns))
             for sample in gpus.samples():
                 if sent.get(sample.index) != sample.t_ns:

@@ -49,6 +49,10 @@ class Recorder:
     def period_s(self) -> float:
         return thinning.period_s(self._queued_bytes, self._budget_bytes)
 
+    @property
+    def has_written(self) -> bool:
+        return self._written_bytes > 0
+
     def add(self, tick: int, records: list[AnyRecord], encoded: bytes, last: bool) -> None:
         if not self.working:
             return
@@ -95,6 +99,11 @@ class Recorder:
                     else:
                         self._writer.append(item)
                         self._written_bytes += len(item)
+                        # Some file systems count no links at all.
+                        if self._writer.is_unlinked() and not self._written_to.exists():
+                            self._written_bytes = 0
+                            self._fail(f"{self._written_to} was removed")
+                            return
             if self._writer is None:
                 self._fail(f"{self.path} is another process's")
             elif self._gives_way and places.spawned_path(self._written_to).exists():

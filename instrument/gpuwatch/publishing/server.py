@@ -1,6 +1,7 @@
 """The job's socket. Viewers connect and follow; the job never waits for one."""
 
 import contextlib
+import os
 from collections import deque
 from collections.abc import Callable
 from itertools import islice
@@ -64,6 +65,10 @@ class Server:
     @property
     def accepts_requests(self) -> bool:
         return self._requests_left > 0
+
+    @property
+    def is_removed(self) -> bool:
+        return not os.path.exists(self._path)
 
     def publish(self, tick: int, encoded: bytes) -> None:
         self._newest = tick

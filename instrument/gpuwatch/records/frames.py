@@ -18,6 +18,8 @@ MAX_PAYLOAD_BYTES: Final = 16 << 20
 _HEADER: Final = struct.Struct("<4sBII")
 _payload_decoder: Final = msgspec.msgpack.Decoder(tuple[int, int, list[msgspec.Raw]])
 _record_decoder: Final = msgspec.msgpack.Decoder(AnyRecord)
+# How msgspec refuses a tag or a choice that it does not know.
+_OF_A_LATER_RELEASE: Final = ("Invalid value", "Invalid enum value")
 
 
 class NewerFormatError(Exception):
@@ -62,7 +64,8 @@ class FrameParser:
         while len(data) - at >= _HEADER.size:
             found = _frame_at(data, at)
             if found is not None:
-                frame, at = found
+                frame, at, is_whole = found
+                self.damaged += not is_whole
                 frames.append(frame)
                 self._in_damage = False
             elif _may_be_unfinished(data, at):
@@ -95,7 +98,8 @@ def last_frame(data: bytes) -> Frame | None:
     return None
 
 
-def _frame_at(data: bytes, at: int) -> tuple[Frame, int] | None:
+def _frame_at(data: bytes, at: int) -> tuple[Frame, int, bool] | None:
+    """The frame, where it ends, and whether none of its records was damaged."""
     magic, version, length, checksum = _HEADER.unpack_from(data, at)
     end = at + _HEADER.size + length
     if magic != MAGIC or end > len(data):
@@ -109,10 +113,10 @@ def _frame_at(data: bytes, at: int) -> tuple[Frame, int] | None:
         first, last, encoded_records = _payload_decoder.decode(payload)
     except (msgspec.DecodeError, RecursionError):
         return None
-    records = []
+    records, is_whole = [], True
     for encoded in encoded_records:
         try:
             records.append(_record_decoder.decode(encoded))
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            continue  # a kind of record that a later release added
-    return Frame(first, last, records), end
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            is_whole &= str(error).startswith(_OF_A_LATER_RELEASE)
+    return Frame(first, last, records), end, is_whole

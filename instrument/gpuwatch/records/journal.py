@@ -34,6 +34,9 @@ class JournalWriter:
             while chunk := file.read(_CHUNK_BYTES):
                 self.append(chunk)
 
+    def is_unlinked(self) -> bool:
+        return os.fstat(self._fd).st_nlink == 0
+
     def close(self) -> None:
         os.close(self._fd)
 

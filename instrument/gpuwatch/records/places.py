@@ -6,6 +6,8 @@ import re
 import stat
 from pathlib import Path
 
+from gpuwatch.records import variables
+
 JOURNAL_SUFFIX = ".journal"
 COPY_SUFFIX = ".copy"  # a viewer's copy of the journal of a rank on another node
 SPAWNED_SUFFIX = ".spawned"
@@ -13,11 +15,12 @@ SOCKET_SUFFIX = ".sock"
 TRACE_SUFFIX = ".pt.trace.json.gz"
 CRASH = "crash"  # in place of a signal's name: any of SIGSEGV, SIGBUS, SIGABRT, SIGFPE and SIGILL
 
+_SOCKET_FOLDER = "/tmp/gpuwatch-{}"
 _NUMBERED = re.compile(r"(?:rank|\w+-\w+)-(\d{1,9})(?:\.attempt-(\d{1,9}))?\.\w+")
 
 
 def runs_folder() -> Path:
-    if chosen := os.environ.get("GPUWATCH_DIR", "").strip():
+    if chosen := variables.text("GPUWATCH_DIR"):
         return Path(os.path.abspath(os.path.expanduser(chosen)))
     state = os.environ.get("XDG_STATE_HOME", "")
     if not os.path.isabs(state):
@@ -70,7 +73,7 @@ def socket_folder() -> Path:
     Not XDG_RUNTIME_DIR, which is removed at logout; nor TMPDIR, which differs between a batch job
     and a shell, and can pass the 107 bytes that a socket's path may have.
     """
-    folder = Path(f"/tmp/gpuwatch-{os.geteuid()}")
+    folder = Path(_SOCKET_FOLDER.format(os.geteuid()))
     folder.mkdir(mode=0o700, exist_ok=True)
     require_private(folder)
     return folder

@@ -32,6 +32,7 @@ PAUSES: Final = ("eval", "checkpoint", "compile", "profiling")
 RECOUNT: Final = -1
 
 RunId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{10}\Z")]  # it names a folder
+Reading = Annotated[float, msgspec.Meta(ge=-1e18, le=1e18)]  # so never NaN or infinite
 GpuState = Literal["ok", "lost", "denied", "unresponsive"]
 RunState = Literal["running", "finished", "failed", "killed"]
 
@@ -51,7 +52,7 @@ class Start(Record, tag=1, frozen=True):
     world_size: int
     host: str
     process: ProcessId
-    unix_s: float
+    unix_s: Annotated[float, msgspec.Meta(ge=0, le=1e11)]
     monotonic_ns: int
     attempt: int = 0  # how often its launcher has restarted the job
     revision: int = 0  # a process that learns its run or rank late says so again, with a higher one
@@ -143,17 +144,17 @@ class HostSample(Record, tag=10, frozen=True):
     sample before."""
 
     t_ns: int
-    cores: float
-    cores_busy: float | None
+    cores: Reading
+    cores_busy: Reading | None
     memory_used_bytes: int | None
     memory_total_bytes: int | None
-    disk_bytes_per_s: float | None = None
-    net_bytes_per_s: float | None = None
+    disk_bytes_per_s: Reading | None = None
+    net_bytes_per_s: Reading | None = None
     shm_used_bytes: int | None = None
     shm_total_bytes: int | None = None
     cpu_limited: bool = False
     memory_limited: bool = False
-    throttled_share: float | None = None  # of the cgroup's scheduling periods
+    throttled_share: Reading | None = None  # of the cgroup's scheduling periods
     oom_kills: int | None = None
     net_interface: str | None = None  # the one that carried most
 
@@ -163,11 +164,11 @@ class JobSample(Record, tag=11, frozen=True):
 
     t_ns: int
     cores_allowed: int
-    cores_busy: float | None
+    cores_busy: Reading | None
     memory_bytes: int | None
     workers: int = 0
     workers_memory_bytes: int | None = None  # what they do not share with any other process
-    disk_bytes_per_s: float | None = None
+    disk_bytes_per_s: Reading | None = None
     queued_ns: int | None = None  # cumulative: the training thread was runnable, with no CPU
     workers_memory_t_ns: int | None = None  # it is costly to read, so it may be older than the rest
 
@@ -181,7 +182,7 @@ class Cgroup(Record, tag=12, frozen=True):
 class GpuProcess(Part, frozen=True):
     pid: int
     memory_bytes: int | None
-    utilization_pct: float | None = None
+    utilization_pct: Reading | None = None
 
 
 class MigSlice(Part, frozen=True):
@@ -189,7 +190,7 @@ class MigSlice(Part, frozen=True):
     name: str | None
     memory_used_bytes: int | None
     memory_total_bytes: int | None
-    sm_active_pct: float | None
+    sm_active_pct: Reading | None
     processes: list[GpuProcess]
 
 
@@ -199,27 +200,27 @@ class GpuSample(Record, tag=13, frozen=True):
     uuid: str | None
     name: str | None
     state: GpuState
-    utilization_pct: float | None = None
+    utilization_pct: Reading | None = None
     memory_used_bytes: int | None = None
     memory_total_bytes: int | None = None
     memory_shared: bool = False
-    power_w: float | None = None
-    power_limit_w: float | None = None
-    energy_j: float | None = None  # since this sampler started
+    power_w: Reading | None = None
+    power_limit_w: Reading | None = None
+    energy_j: Reading | None = None  # since this sampler started
     energy_estimated: bool = False
-    temperature_c: float | None = None
+    temperature_c: Reading | None = None
     sm_clock_mhz: int | None = None
     sm_clock_max_mhz: int | None = None
     clock_reasons: int | None = None
     ecc_errors: int | None = None
     xids: list[int] = []
-    sm_active_pct: float | None = None
-    tensor_active_pct: float | None = None
-    dram_active_pct: float | None = None
+    sm_active_pct: Reading | None = None
+    tensor_active_pct: Reading | None = None
+    dram_active_pct: Reading | None = None
     pcie_link: tuple[int, int] | None = None  # generation, lanes
     pcie_link_max: tuple[int, int] | None = None
-    pcie_bytes_per_s: tuple[float, float] | None = None  # out, in
-    nvlink_bytes_per_s: tuple[float, float] | None = None
+    pcie_bytes_per_s: tuple[Reading, Reading] | None = None  # out, in
+    nvlink_bytes_per_s: tuple[Reading, Reading] | None = None
     processes: list[GpuProcess] = []
     slices: list[MigSlice] = []
     missing: dict[str, int] = {}  # reading -> NVML's error code

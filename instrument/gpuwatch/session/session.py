@@ -26,11 +26,13 @@ if TYPE_CHECKING:
     from gpuwatch.cluster.nodes import Nodes
     from gpuwatch.publishing.publisher import Publisher
     from gpuwatch.publishing.readings import GpuClaim
+    from gpuwatch.publishing.recorder import Recorder
     from gpuwatch.session.captures import Captures
 
 _MAX_NAME: Final = 200
 _EXIT_PATIENCE_S: Final = 0.9
 _SUMMARY_PATIENCE_S: Final = 0.5
+_LAST_FRAME_S: Final = 0.3
 
 
 class Session:
@@ -149,7 +151,10 @@ class Session:
 
     def describe_environment(self) -> None:
         if (publisher := self.publisher) is not None:
-            directory = os.getcwd()
+            try:
+                directory = os.getcwd()
+            except OSError:  # it has been removed
+                directory = ""
             publisher.in_background(
                 "the environment's record", lambda: self.emit(environment.describe(directory))
             )
@@ -178,7 +183,9 @@ class Session:
         deadline = time.monotonic() + _EXIT_PATIENCE_S
         membership.close(deadline - _EXIT_PATIENCE_S / 2)
         if self.captures is not None:
-            self.captures.wait(_SUMMARY_PATIENCE_S)
+            self.captures.wait(
+                min(_SUMMARY_PATIENCE_S, deadline - _LAST_FRAME_S - time.monotonic())
+            )
         with contextlib.suppress(RuntimeError):  # the device may be what the job died of
             self.scalars.poll()
         if isinstance(self.phases.clock, DeviceClock):
@@ -189,8 +196,7 @@ class Session:
         if self._nodes is not None:
             self._nodes.close(deadline)
         if membership.speaks and publisher.last_progress and not publisher.recorder.gave_way:
-            saved = publisher.recorder.working
-            say(_closing_line(membership.start, publisher.last_progress, end, saved))
+            say(_closing_line(membership.start, publisher.last_progress, end, publisher.recorder))
 
     def _final_error(self) -> BaseException | None:
         if (error := ending.uncaught_exception()) is not self._earlier_exception:
@@ -200,9 +206,12 @@ class Session:
         return None
 
 
-def _closing_line(start: Start, progress: Progress, end: End, saved: bool) -> str:
+def _closing_line(start: Start, progress: Progress, end: End, recorder: "Recorder") -> str:
     totals = f"{progress.steps:,} step{'s' * (progress.steps != 1)}"
     if progress.samples is not None:
         totals += f", {progress.samples:,} samples" + " on this rank" * (start.world_size > 1)
-    details = f"for details, run: gpuwatch report {start.run_id}" if saved else "it was not saved"
+    details = f"for details, run: gpuwatch report {start.run_id}"
+    if not recorder.working:
+        details = f"only its start was saved; {details}"
+        details = details if recorder.has_written else "it was not saved"
     return f"{progress.name} {end.state} after {totals} in {progress.t_ns / 1e9:,.1f} s; {details}"

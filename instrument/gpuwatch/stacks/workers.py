@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Final
+from typing import Annotated, Final
 
 import msgspec
 
@@ -24,12 +24,14 @@ _REPORT_PERIOD_S: Final = 0.5
 _MAX_DATAGRAM_BYTES: Final = 1 << 16
 _MAX_REPORTED: Final = 48
 
+Sum = Annotated[int, msgspec.Meta(ge=0, lt=1 << 52)]  # a tick's worth must add up within 64 bits
+
 
 class WorkerReport(msgspec.Struct, array_like=True):
     pid: int
     worker: int
-    times: list[tuple[Place, str | None, Role, int, int, int]]  # samples, time, time off the CPU
-    queued_ns: int
+    times: list[tuple[Place, str | None, Role, Sum, Sum, Sum]]  # samples, time, time off the CPU
+    queued_ns: Sum
     stack: list[Place]  # empty between fetches
     fetching_ns: int | None
     leaving: bool = False
@@ -128,12 +130,15 @@ class Inbox:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def reports(self) -> list[WorkerReport]:
-        reports = []
+    def reports(self) -> list[WorkerReport | None]:
+        """None stands for a datagram that is no report."""
+        reports: list[WorkerReport | None] = []
         with contextlib.suppress(BlockingIOError):
             for _ in range(64):
-                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+                try:
                     reports.append(self._decoder.decode(self._socket.recv(_MAX_DATAGRAM_BYTES)))
+                except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                    reports.append(None)
         return reports
 
     def close(self) -> None:

@@ -78,6 +78,6 @@ def count(operator: str, arguments: Arguments | None) -> int | None:
         return None
     try:
         flops = COUNTERS[operator](decoded(arguments.shapes), decoded(arguments.values))
-    except (ArithmeticError, AttributeError, IndexError, MemoryError, TypeError, ValueError):
+    except (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError):
         return None
     return flops if isinstance(flops, int) and 0 <= flops < 1 << 62 else None

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Final, TypeVar
+from typing import Annotated, Any, Final, TypeVar
 
 import msgspec
 
@@ -21,6 +21,8 @@ _ALWAYS_ALLOWED_BYTES: Final = 32 << 20
 _CHUNK_BYTES: Final = 2 << 20
 _LATEST_US: Final = Decimal(10**16)
 _ABSENT: Final = msgspec.Raw(b"null")
+
+Small = Annotated[int, msgspec.Meta(ge=-(1 << 31), lt=1 << 31)]  # it must fit in a record
 
 
 class TraceError(Exception):
@@ -52,19 +54,19 @@ class Event(msgspec.Struct, gc=False):
 class Device(msgspec.Struct, rename="camel"):
     id: int | None = None
     name: str | None = None
-    compute_major: int | None = None
-    compute_minor: int | None = None
+    compute_major: Small | None = None
+    compute_minor: Small | None = None
 
 
 class Distributed(msgspec.Struct):
-    rank: int | None = None
+    rank: Small | None = None
 
 
 class Trace(msgspec.Struct, rename="camel"):
     trace_events: list[Event] | None = None
     device_properties: list[Device] = []
     distributed_info: Distributed | None = None
-    gpuwatch_steps: int | None = None
+    gpuwatch_steps: Small | None = None
 
 
 _trace_decoder: Final = msgspec.json.Decoder(Trace | list[Event], strict=False)
