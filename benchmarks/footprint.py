@@ -1,6 +1,7 @@
 """What gpuwatch costs a job in time, memory and disk, beside each target and beside TraceML."""
 
 import argparse
+import compileall
 import json
 import os
 import statistics
@@ -10,6 +11,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import gpuwatch
 
 JOBS = Path(__file__).with_name("footprint_jobs.py")
 TRACEML = Path(sys.executable).with_name("traceml")
@@ -56,6 +59,7 @@ def wakes(scale: float) -> Iterator[Row]:
 
 def start(scale: float) -> Iterator[Row]:
     steps = round(10_000 * scale)
+    compileall.compile_dir(Path(gpuwatch.__file__).parent, quiet=1)  # as installing it does
     bare, _ = run("cost", steps, "bare")
     ours, recorded = run("cost", steps)
     mib, each = ours["mib"] - bare["mib"], recorded / steps

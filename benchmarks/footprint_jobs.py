@@ -174,8 +174,9 @@ def cost(steps):
     if contender == "traceml":
         import psutil
 
-        family = psutil.Process().parent().children(recursive=True)
-        figures["aggregator_mib"] = sum(memory_mib(p.pid) for p in family if p.pid != os.getpid())
+        torchrun, launcher, *_ = psutil.Process().parents()
+        (aggregator,) = (child for child in launcher.children() if child != torchrun)
+        figures["aggregator_mib"] = memory_mib(aggregator.pid)
     return figures
 
 
