@@ -61,8 +61,8 @@ class Cost(NamedTuple):
 def viewers() -> dict[str, Viewer]:
     ours = [sys.executable, "-m", "gpuwatch_tui"]
     found = {
-        "gpuwatch": Viewer(ours, ("samples/s", "°C")),
-        "--low-bandwidth": Viewer([*ours, "--low-bandwidth"], ("samples/s", "°C")),
+        "gpuwatch": Viewer(ours, ("samples/s", "utilisation")),
+        "--low-bandwidth": Viewer([*ours, "--low-bandwidth"], ("samples/s", "utilisation")),
     }
     nvitop = shutil.which("nvitop", path=Path(sys.executable).parent) or shutil.which("nvitop")
     if nvitop is None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpuwatch.hardware import processes
 from gpuwatch_tui.screens.pacing import Pacer
 from gpuwatch_tui.sources.local import send_signal
+from support import hosts
 from support.box import wait_for
 
 
@@ -62,6 +63,18 @@ def test_a_signal_needs_a_choice_and_a_yes_and_follows_the_process_not_the_row(b
     terminal.wait_for(f"Sent SIGTERM to {sleepers[0].pid}")
     assert sleepers[0].wait() == -signal.SIGTERM
     assert [process.poll() for process in sleepers[1:]] == [None, None]
+
+
+def test_over_ssh_gpus_can_be_chosen_and_no_local_pid_is_signalled(box, sleepers):
+    hosts.use_standin(box)  # its host is this machine, so the pids are real here too
+    (box.folder / "a").mkdir()
+    terminal = box.terminal("--ssh", "a", "--gpus", "1")
+    wait_for_order(terminal, 902)
+    terminal.press("6jKy")
+    terminal.wait_for("902.5", "I interrupt")
+    terminal.press("K")
+    terminal.wait_for("Only your own processes, running on this machine")
+    assert sleepers[1].poll() is None
 
 
 def test_a_later_process_with_the_same_pid_is_not_signalled(box):

@@ -119,6 +119,18 @@ def test_a_starting_job_shows_the_machine_and_no_empty_step_chart(tmp_path):
     assert "startup 100%" in screen and "CPU cores busy" in screen and "step time" not in screen
 
 
+def test_the_loss_is_charted_over_its_own_range(tmp_path):
+    recording = Recording()
+
+    def log(step):
+        recording.add(Scalars(recording.now_ns, step, {"loss": 2.38 - step / 400}))
+
+    (screen,) = screens(
+        recording.train(5, log, forward=100).finish().save(tmp_path), (120, 40), "1"
+    )
+    assert "2.4 ┤" in screen and "2.2 ┴" in screen
+
+
 def test_a_recorded_pid_cannot_be_signalled(tmp_path):
     recording = Recording()
     recording.gpus = [recording.gpu(processes=[GpuProcess(4242, None)])]

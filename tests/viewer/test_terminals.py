@@ -44,7 +44,7 @@ def test_only_the_terminals_own_sixteen_colours_are_used(box, recorded):
 
 def test_no_color_has_none_and_phases_differ_in_texture(box, recorded):
     terminal = box.terminal(recorded, NO_COLOR="1")
-    terminal.wait_for("█ data", "▓ forward", "▒ backward", "quit")
+    terminal.wait_for("■ data", "▓ forward", "▒ backward", "quit")
     assert styles(terminal) <= {0, 1, 2, 3, 4, 7, 39, 49}
 
 

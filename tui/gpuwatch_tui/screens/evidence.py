@@ -5,7 +5,7 @@ import os
 import tokenize
 from itertools import islice
 
-from gpuwatch.records.structs import Place
+from gpuwatch.records.structs import Place, Stack
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Finding
 from gpuwatch_tui.model.run import Run
@@ -48,10 +48,14 @@ def _finding(finding: Finding, run: Run, width: int) -> list[Line]:
     if finding.place is not None:
         lines += [[], *_source(finding.place, run.started_unix_s)]
     for stack in finding.stacks:
-        title, *frames = phrases.stack_lines(stack)
-        lines += [[], [(f"  {title}", STRONG)]]
-        lines += [[(f"  {frame}", "" if "›" in frame[:4] else FAINT)] for frame in frames]
+        lines += [[], *stack_of(stack)]
     return lines
+
+
+def stack_of(stack: Stack, most_frames: int | None = None) -> list[Line]:
+    title, *frames = phrases.stack_lines(stack, most_frames)
+    lines: list[Line] = [[(f"  {frame}", "" if "›" in frame[:4] else FAINT)] for frame in frames]
+    return [[(f"  {title}", STRONG)], *lines]
 
 
 @functools.lru_cache(maxsize=64)

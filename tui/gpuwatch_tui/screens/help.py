@@ -24,9 +24,9 @@ _SECTIONS = {
         ("p99", "one step in a hundred takes this long or longer"),
         ("samples/s", "of training batches over the last ten seconds, summed over ranks. A loop "
          "with no DataLoader shows steps/s until it uses gpuwatch.batches() or gpuwatch.step()"),
+        ("tokens/s", "the same for tokens, where batches or gpuwatch.step() tell their number"),
         ("step time", "the slowest step in each column, in the colour of its longest phase; "
          "▲ is off the scale"),
-        ("tokens/s", "the same for tokens, where batches or gpuwatch.step() tell their number"),
         ("steps, epoch", "how far the job is, where its framework says how far it means to go"),
         ("~ left", "the steps that remain, at the pace so far"),
         ("faster", "the gain if that cause were gone and nothing else changed"),

@@ -5,6 +5,7 @@ from functools import partial
 
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.screens import evidence
 from gpuwatch_tui.widgets import banner, gpu_grid, hardware, processes, training
 from gpuwatch_tui.widgets.scene import Scene
 from gpuwatch_tui.widgets.text import Line, panel_width, side_by_side
@@ -75,15 +76,21 @@ def _with_job(scene: Scene, run: Run, verdict: Verdict, width: int, height: int)
 
     # With room to spare: lines first, then smaller charts, and the step chart takes the rest.
     extras: list[Line] = []
-    if spare >= 5 and (
+    hang = next((finding for finding in verdict.findings if finding.kind == "hang"), None)
+    if spare >= 5 and hang is not None and hang.stacks:
+        extras = [[], *evidence.stack_of(hang.stacks[0], min(_MOST_LINES, spare - 3))]
+        spare -= len(extras)
+    elif spare >= 5 and (
         lines := training.line_table(verdict, width, min(_MOST_LINES, spare // 3 + 1))
     ):
         extras = [[], *lines]
         spare -= len(extras)
     if spare >= _SHORTEST_PANEL + 3:
-        panels: list[Panel] = [partial(training.throughput_chart, scene, run)]
+        panels: list[Panel] = [partial(training.throughput_chart, scene, run)] * (hang is None)
         panels += [partial(hardware.utilisation_chart, scene)] * bool(scene.gpus)
-        panels += [partial(training.scalar_chart, scene, run)] * bool(run.lead.scalars.items)
+        panels += [partial(training.scalar_chart, scene, run)] * (
+            hang is None and bool(run.lead.scalars.items)
+        )
         panels += [partial(hardware.cpu_chart, scene)]
         row = _row_of(panels, width, max(_SHORTEST_PANEL, spare // 2))
         extras = [*extras, [], *row]

@@ -55,16 +55,15 @@ class Pages:
         with watcher.lock:
             run, verdict, machine = watcher.run, watcher.verdict, watcher.machine
             urgent = [f.kind for f in verdict.findings if f.urgent] if verdict else None
-            heard = (watcher.has_looked, len(machine.gpus), machine.gpu_error)
+            has_rates = len(machine.host.items) > 1
+            heard = (watcher.has_looked, len(machine.gpus), machine.gpu_error, has_rates)
             return heard, run and (run.id, run.state), urgent
 
     @property
     def _table(self) -> ProfilePage | ProcessesPage | None:
-        return (
-            self._profile
-            if self._page == "Profile"
-            else (self._processes if self._page == "Processes" else None)
-        )
+        if self._page == "Profile":
+            return self._profile
+        return self._processes if self._page == "Processes" else None
 
     def press(self, key: str, character: str | None = None) -> None:
         name = character if character and character.isprintable() and key != "space" else key
@@ -206,7 +205,7 @@ class Pages:
         return lines[self._offset :]
 
     def _footer(self, scene: Scene, width: int) -> Line:
-        right = [(" ", ""), *spaced([key_hint("?", "help"), key_hint("q", "quit")], width, gap=2)]
+        right = [("  ", ""), *spaced([key_hint("?", "help"), key_hint("q", "quit")], width, gap=2)]
         room, run = width - width_of(right), scene.run
         is_listed = {
             "Ranks": run is not None and run.world_size > 1,

@@ -62,8 +62,9 @@ def draw(scene: Scene, width: int, height: int, scroll: int) -> tuple[list[Line]
 def _phase_bars(windows: list[Window], width: int, each: int) -> list[Line]:
     """Where a rank works and another waits, their bars do not line up."""
     lines: list[Line] = [[("Where each rank's time goes", FAINT)]]
+    phases = training.phase_shares(windows)
     for window in windows:
-        bar, *_ = training.phase_bar([window], width - _LABEL_WIDTH, 1)
+        bar, *_ = training.phase_bar([window], width - _LABEL_WIDTH, 1, like=phases)
         labels = [f"{window.process.rank:>4}  ", *[" " * _LABEL_WIDTH] * min(2, each - 2)]
         lines += [[(label, STRONG), *bar] for label in labels] + [[]] * (each > 1)
     legend = training.phase_bar(windows, width - _LABEL_WIDTH, 1)[1:]
@@ -126,7 +127,7 @@ def _table(windows: list[Window], ranks: Ranks, troubles: dict[int, str], width:
     strip_width = max(0, width - left - 2 - _FIGURE_WIDTH * len(columns))
     heading = f"rank {'host':{host_width}}{' GPU' * has_gpus}"
     heading += "".join(f"{column:>{_FIGURE_WIDTH}}" for column in columns)
-    lines: list[Line] = [[(f"{heading}  latest steps", FAINT)]]
+    lines: list[Line] = [[(heading + "  latest steps" * bool(ranks.worked_s), FAINT)]]
     place = {window.process.rank: at for at, window in enumerate(ranks.windows)}
     steps = list(zip(ranks.worked_s, ranks.waited_s, strict=True))[-strip_width:]
     usual = [(statistics.median_low(worked), worked[0] + waited[0]) for worked, waited in steps]

@@ -77,6 +77,16 @@ def round_up(value: float) -> float:
     return magnitude * next(m for m in (1, 1.5, 2, 3, 4, 5, 6, 8, 10) if m * magnitude >= value)
 
 
+def round_range(least: float, most: float) -> tuple[float, float]:
+    """Round figures either side, as close as three digits can label: a loss moves little."""
+    size = max(abs(least), abs(most))
+    if size < 1e-300:
+        return 0.0, 1.0
+    step = 10.0 ** math.floor(math.log10(max(most - least, size / 10)))
+    bottom = math.floor(least / step) * step
+    return bottom, max(bottom + step, math.ceil(most / step) * step)
+
+
 def chart(
     scene: Scene,
     values: Sequence[float | None],

@@ -2,6 +2,8 @@
 
 import math
 import statistics
+from collections.abc import Iterable
+from itertools import cycle
 from typing import Final
 
 from gpuwatch.records.goals import IDLE
@@ -117,25 +119,33 @@ def step_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
     )
 
 
-def phase_bar(windows: list[Window], width: int, most_lines: int) -> list[Line]:
+def phase_shares(windows: list[Window]) -> dict[str, float]:
     time_s = mean_time_s(windows)
     if any(spent for phase, spent in time_s.items() if phase != "startup"):
         del time_s["startup"]
     time_s.pop(IDLE, None)
     total_s = sum(time_s.values()) or 1.0
-    shares = {phase: spent / total_s for phase, spent in time_s.items() if spent / total_s >= 0.005}
+    return {phase: spent / total_s for phase, spent in time_s.items() if spent / total_s >= 0.005}
+
+
+def phase_bar(
+    windows: list[Window], width: int, most_lines: int, like: Iterable[str] = ()
+) -> list[Line]:
+    """`like` has the phases of another bar, whose textures this one should share."""
+    shares = phase_shares(windows)
+    textures = dict(zip(dict.fromkeys([*like, *shares]), cycle(_TEXTURES)))
     sampled = any(window.last.data_sampled for window in windows)
     bar: Line = []
     legend: dict[str, Line] = {}
     so_far = 0.0
-    for number, (phase, share) in enumerate(shares.items()):
-        texture, colour = _TEXTURES[number % len(_TEXTURES)], phase_colour(phase)
+    for phase, share in shares.items():
+        texture, colour = textures[phase], phase_colour(phase)
         end = round(width * (so_far + share) / sum(shares.values()))
         bar.append((texture * (end - round(width * so_far / sum(shares.values()))), colour))
         so_far += share
         mark = "~" if sampled and phase == "data" else ""
         legend[phase] = [
-            (texture, colour),
+            (texture.replace("█", "■"), colour),  # a full block would run into the bar
             (f" {phase} ", FAINT),
             (mark + units.percent(share), ""),
         ]
@@ -229,8 +239,7 @@ def scalar_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
         [(series, scene.end_ns)], lambda s: s.values.get(name), scene.span_ns, count
     )
     known = [value for value in values if value is not None] or [0.0]
-    top = charts.round_up(max(known))
-    bottom = -charts.round_up(-min(known)) if min(known) < 0 else 0.0
+    bottom, top = charts.round_range(min(known), max(known))
     plot = charts.chart(
         scene, values, "blue", height=height - 2, top=top, bottom=bottom, label=units.compact
     )
