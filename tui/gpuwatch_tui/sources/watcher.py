@@ -17,6 +17,7 @@ from gpuwatch_tui.sources.local import LocalSampler, this_machine
 
 PERIOD_S = 1.0
 _MOST_ENDED_RUNS = 5
+_LISTING_PERIOD_S = 2.5
 _BEAT_S = 0.5  # between a job's heartbeats
 _AFTER_BEAT_S = 0.08
 
@@ -140,10 +141,13 @@ class Watcher:
                     self.on_change()
 
     def _follow_runs(self) -> None:
+        listed = 0.0
         while not self._stopped.is_set():
             began = time.monotonic()
             self._wake.clear()
-            self.entries = self._catalog.entries()
+            # While the job on show runs, no other will take its place, so the list can wait.
+            if began - listed > _LISTING_PERIOD_S or not self._shows_a_running_job():
+                self.entries, listed = self._catalog.entries(), began
             if not self.is_pinned:
                 self.folder = self._most_relevant()
             self._poll()
@@ -153,6 +157,11 @@ class Watcher:
             self._wake.wait(max(0.1, due - time.monotonic()))
         if self._follower is not None:
             self._follower.close()
+
+    def _shows_a_running_job(self) -> bool:
+        with self.lock:
+            run = self.run
+            return run is not None and run.state == "running" and run.steps() > 0
 
     def _lateness_s(self, looked: float) -> float:
         """Looking just after a heartbeat shows a step up to half a second sooner, at no cost."""

@@ -33,20 +33,25 @@ def columns(
         items = series.between(start_ns, end_ns)
         items += [item for item in (series.after(end_ns + 1),) if item is not None]
         sums, counts = [0.0] * count, [0] * count
-        earlier = series.at(start_ns)
+        earlier_ns = earlier.t_ns if (earlier := series.at(start_ns)) else None
         # Thinned history is sparse all through; a lone long gap is time in which nothing was read.
         usual_gap_ns = (items[-1].t_ns - items[0].t_ns) / len(items) if items else 0
         reach_ns, latest = max(_HELD_NS, int(4 * usual_gap_ns)), series.latest
         for item in items:
-            from_ns = item.t_ns if earlier is None else max(earlier.t_ns, item.t_ns - reach_ns)
-            to_ns = item.t_ns + _HELD_NS if item is latest else item.t_ns
-            earlier = item
-            if (reading := value(item)) is None or not abs(reading) < _LARGEST:
+            t_ns = item.t_ns
+            from_ns = t_ns if earlier_ns is None else earlier_ns
+            earlier_ns = t_ns
+            if (reading := value(item)) is None or not -_LARGEST < reading < _LARGEST:
                 continue
-            last = min(count - 1, int((to_ns - start_ns) * count // span_ns))
-            for column in range(max(0, int((from_ns - start_ns) * count // span_ns)), last + 1):
+            # No min() or max(): this loop is the dearest part of a frame.
+            if t_ns - from_ns > reach_ns:
+                from_ns = t_ns - reach_ns
+            column = (from_ns - start_ns) * count // span_ns if from_ns > start_ns else 0
+            last = (t_ns + _HELD_NS * (item is latest) - start_ns) * count // span_ns
+            while column <= last and column < count:
                 sums[column] += reading
                 counts[column] += 1
+                column += 1
         for column in range(count):
             if found[column] is None and counts[column]:
                 found[column] = sums[column] / counts[column]
