@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import threading
 import time
 from collections import deque
@@ -129,10 +128,7 @@ class Session:
         )
         self.describe_environment()
         if identity.is_multiprocessing_child():
-            from multiprocessing.util import Finalize
-
-            # A forked child skips `atexit`, and its exception is in flight only here.
-            Finalize(None, lambda: self.finish(sys.exc_info()[1]), exitpriority=100)
+            ending.when_child_ends(self.finish)
 
     def group_changed(self, group: Group | None) -> None:
         """Only the first group counts: a script may destroy it and make another."""
