@@ -59,6 +59,11 @@ class Loop:
         self.wait(ms)
         self.detector.span_ended()
 
+    def wait_for_peers(self, ms):
+        assert self.detector.waiting_began(False)
+        self.wait(ms)
+        self.detector.span_ended()
+
     def step(self, data=1, forward=3, backward=5, optimizer=1):
         self.fetch(data)
         self.forward(forward)

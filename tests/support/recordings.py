@@ -13,7 +13,9 @@ GIB = 1 << 30
 class Recording(Loop):
     """`host`, `job` and `gpus` are sampled as they stand at each heartbeat."""
 
-    def __init__(self, name="test", run_id="0123456789", started_unix_s=1e9, rank=0, run=None):
+    def __init__(
+        self, name="test", run_id="0123456789", started_unix_s=1e9, rank=0, run=None, size=None
+    ):
         super().__init__()
         self.name, self.run = name, run or Run(run_id)
         self.process = self.run.process(rank)
@@ -26,7 +28,9 @@ class Recording(Loop):
         self._sites = {}
         self._sampled = []
         elsewhere = structs.ProcessId(4242, 1, "another boot", "")
-        self.add(structs.Start(run_id, rank, rank + 1, "node-1", elsewhere, started_unix_s, 0))
+        self.add(
+            structs.Start(run_id, rank, size or rank + 1, "node-1", elsewhere, started_unix_s, 0)
+        )
 
     def add(self, *records):
         tick = len(self.frames) + 1
@@ -81,6 +85,6 @@ class Recording(Loop):
         return self
 
     def save(self, runs):
-        writer = JournalWriter(runs / self.run.id / "rank-0.journal")
+        writer = JournalWriter(runs / self.run.id / f"rank-{self.process.rank}.journal")
         writer.append(b"".join(map(frames.encode, self.frames)))
         return runs / self.run.id

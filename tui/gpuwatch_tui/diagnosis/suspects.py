@@ -19,15 +19,16 @@ def among(windows: list[Window]) -> list[Window]:
         spent = [window.time_s[phase] for window in windows]
         chosen.append(windows[spent.index(max(spent))])
     chosen += [max(windows, key=sign) for sign in _SIGNS]
+    gpus = [
+        (window, sample)
+        for window in windows
+        for series in window.process.gpus.values()
+        if (sample := series.at(window.end_ns))
+    ]
+    for reading in _GPU_SIGNS if gpus else ():
+        readings = [reading(sample) for _, sample in gpus]
+        chosen.append(gpus[readings.index(max(readings))][0])
     return list({id(window): window for window in chosen}.values())
-
-
-def _worst_gpu(reading: Callable[[GpuSample], float]) -> Callable[[Window], float]:
-    def worst(window: Window) -> float:
-        latest = (series.at(window.end_ns) for series in window.process.gpus.values())
-        return max((reading(sample) for sample in latest if sample), default=float("-inf"))
-
-    return worst
 
 
 def _queued_ns(window: Window) -> float:
@@ -46,8 +47,10 @@ _SIGNS: Final[tuple[Callable[[Window], float], ...]] = (
     lambda window: window.last.quiet_ns * (window.last.activity != "communication"),
     _queued_ns,
     _memory_bytes,
-    _worst_gpu(lambda gpu: len(faults(gpu))),
-    _worst_gpu(lambda gpu: bool(throttle_reasons(gpu)) / (1 + (gpu.sm_clock_mhz or 0))),
-    _worst_gpu(lambda gpu: -(100 if gpu.utilization_pct is None else gpu.utilization_pct)),
-    _worst_gpu(lambda gpu: gpu.memory_used_bytes or 0),
+)
+_GPU_SIGNS: Final[tuple[Callable[[GpuSample], float], ...]] = (
+    lambda gpu: len(faults(gpu)),
+    lambda gpu: bool(gpu.clock_reasons and throttle_reasons(gpu)) / (1 + (gpu.sm_clock_mhz or 0)),
+    lambda gpu: -(100 if gpu.utilization_pct is None else gpu.utilization_pct),
+    lambda gpu: gpu.memory_used_bytes or 0,
 )

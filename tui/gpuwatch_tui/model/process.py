@@ -21,7 +21,7 @@ from gpuwatch_tui.model.steps import StepHistory
 _PRESUMED_DEAD_S: Final = 300.0
 _MOST_CAPTURES: Final = 256
 _RANKS_IN_FULL: Final = 16  # a larger run shares the memory of this many between its ranks
-_FEWEST_ITEMS: Final = 32
+_RECENT_NS: Final = 80_000_000_000  # a thinned rank must still have a reading from a minute ago
 
 
 @dataclass(frozen=True)
@@ -123,20 +123,23 @@ class Process:
         if origin is not None:
             t_ns = max(self.t_ns, time_between(origin, start))
             queued_ns = self.job.latest.queued_ns if self.job.latest else 0
-            self._shift = Shift(t_ns, before, max(self.sites, default=-1) + 1, queued_ns or 0)
+            # A line can be known by its number alone, where a frame was damaged or passed over.
+            sites = [*self.sites, *(t.site for lines in self.lines.items for t in lines.times)]
+            self._shift = Shift(t_ns, before, max(sites, default=-1) + 1, queued_ns or 0)
         self.last_tick, self.end, self.pulse, self.off = 0, None, Pulse(), {}
 
     def _share_memory(self, start: structs.Start) -> None:
         """Rank 0 stands for the job in charts, so it keeps all its detail."""
         if start.rank and start.world_size > _RANKS_IN_FULL:
             self._thinning = -(-start.world_size // _RANKS_IN_FULL)
-            for series in (*vars(self).values(), *vars(self.steps).values()):
-                if isinstance(series, Series):
-                    self._thinned(series)
+            readings = (self.progress, self.host, self.job, self.allocator, self.scalars)
+            for series in (*readings, self.lines):
+                self._thinned(series)
+            for rare in (self.stacks, self.goals, self.unused_gpus, self.steps):
+                rare.thin(self._thinning)
 
     def _thinned(self, series: Series[Any]) -> Series[Any]:
-        series._limit = max(_FEWEST_ITEMS, series._limit // self._thinning)
-        return series
+        return series.thin(self._thinning, _RECENT_NS) if self._thinning > 1 else series
 
     def _apply(self, record: AnyRecord) -> None:
         match record:

@@ -39,6 +39,15 @@ class Run:
             self._processes[rank] = process
         return self._processes[rank]
 
+    def take_over(self, other: "Run") -> None:
+        """The same run, read again in more detail."""
+        for rank, process in other._processes.items():
+            process.on_joining, process.resumption = self._recount, self._resumption
+            if rank in self._processes:
+                process.pulse = self._processes[rank].pulse
+        self._processes, self._resumptions = other._processes, other._resumptions
+        self._recount()
+
     def forget(self, rank: int) -> None:
         self._processes.pop(rank, None)
         self._recount()
@@ -235,11 +244,11 @@ def _pace(process: Process, t_ns: int | None) -> Pace:
         since_ns = max(last.t_ns, history.profiled_until_ns)
         # Whole steps only, so the figure is steady; but a step that runs late pulls it down.
         overrun_ns = max(0.0, min(t_ns, process.t_ns) - since_ns - 2 * (history.usual_ns or 0))
-    seconds = (sum(stretch.duration_ns for stretch in stretches) + overrun_ns) / 1e9
-    if not seconds:
-        return Pace()
-    return Pace(
-        sum(stretch.samples for stretch in stretches) / seconds,
-        sum(stretch.tokens for stretch in stretches) / seconds,
-        sum(stretch.steps for stretch in stretches) / seconds,
-    )
+    duration_ns = samples = tokens = steps = 0
+    for stretch in stretches:
+        duration_ns += stretch.duration_ns
+        samples += stretch.samples
+        tokens += stretch.tokens
+        steps += stretch.steps
+    seconds = (duration_ns + overrun_ns) / 1e9
+    return Pace(samples / seconds, tokens / seconds, steps / seconds) if seconds else Pace()

@@ -3,6 +3,7 @@
 import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 
@@ -14,6 +15,8 @@ class Timed(Protocol):
 T = TypeVar("T", bound=Timed)
 
 _LIMIT = 4096
+_FEWEST_ITEMS = 32
+_time = attrgetter("t_ns")
 
 
 def _later(earlier: T, later: T) -> T:
@@ -27,12 +30,23 @@ class Series(Generic[T]):
         self.items: list[T] = []
         self._merge = merge
         self._limit = limit
+        self._spacing_ns = 0
+
+    def thin(self, by: int, recent_ns: int = 0) -> "Series[T]":
+        """Keeps that many times fewer, spaced so that the unmerged half spans `recent_ns`."""
+        self._limit = max(_FEWEST_ITEMS, self._limit // by)
+        self._spacing_ns = 2 * recent_ns // self._limit
+        return self
 
     def add(self, item: T) -> None:
-        if self.items and item.t_ns < self.items[-1].t_ns:
+        items = self.items
+        if items and item.t_ns < items[-1].t_ns:
             return
-        self.items.append(item)
-        if len(self.items) > self._limit:
+        if len(items) > 1 and items[-1].t_ns - items[-2].t_ns < self._spacing_ns:
+            items[-1] = self._merge(items[-1], item)
+            return
+        items.append(item)
+        if len(items) > self._limit:
             self._compact()
 
     def _compact(self) -> None:
@@ -53,6 +67,8 @@ class Series(Generic[T]):
 
     def at(self, t_ns: int) -> T | None:
         """The last item no later than `t_ns`."""
+        if self.items and self.items[-1].t_ns <= t_ns:
+            return self.items[-1]
         index = bisect_right(self.items, t_ns, key=_time)
         return self.items[index - 1] if index else None
 
@@ -64,10 +80,6 @@ class Series(Generic[T]):
         """The items after `start_ns`, up to and including `end_ns`."""
         first = bisect_right(self.items, start_ns, key=_time)
         return self.items[first : bisect_right(self.items, end_ns, key=_time)]
-
-
-def _time(item: Timed) -> int:
-    return item.t_ns
 
 
 def mean(values: Sequence[float | None]) -> float | None:

@@ -2,8 +2,8 @@
 
 import math
 import statistics
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
 from gpuwatch.records.structs import PAUSES, RECOUNT, Steps
@@ -14,7 +14,13 @@ _BUCKETS_PER_E: Final = 500  # percentiles are good to 0.2%
 _BLOCK_NS: Final = 250_000_000
 _SHORTEST_EVENT_NS: Final = 20_000_000
 MAX_EVENTS: Final = 1000  # of each cause, so that many small stalls do not push out the pauses
+_FEWEST_EVENTS: Final = 32
+_STEPS_BETWEEN_LOOKS: Final = 32
 WORKER_START: Final = "worker start"
+
+
+class Unread(Steps, frozen=True):
+    """One row for the steps in a part of the journal that was passed over. Never recorded."""
 
 
 class Stretch(NamedTuple):
@@ -58,7 +64,7 @@ class StepTimes(NamedTuple):
 
 
 def _merge_stretches(earlier: Stretch, later: Stretch) -> Stretch:
-    worst = max(earlier, later, key=lambda stretch: stretch.worst_ns)
+    worst = later if later.worst_ns > earlier.worst_ns else earlier
     return Stretch(
         later.t_ns,
         earlier.duration_ns + later.duration_ns,
@@ -76,8 +82,18 @@ def merge_blocks(earlier: Block, later: Block) -> Block:
         later.last_step,
         earlier.steps + later.steps,
         earlier.work + later.work,
-        earlier.time_ns + later.time_ns,
+        _added(earlier.time_ns, later.time_ns.items()),
     )
+
+
+def _added(start: Mapping[str, int], more: Iterable[tuple[str, int]]) -> Counter[str]:
+    """A Counter's own constructor and sum take several times as long."""
+    total: Counter[str] = Counter.__new__(Counter)
+    dict.update(total, start)
+    for phase, spent in more:
+        if spent:
+            total[phase] = total.get(phase, 0) + spent
+    return total
 
 
 class StepHistory:
@@ -87,22 +103,38 @@ class StepHistory:
         self.profiled_until_ns = 0
         self.unread_until_ns = 0  # the end of the last part of the journal that was passed over
         self.events: dict[str, deque[Event]] = {}
+        self._thinning = 1
+        self._unread_steps = self._records_since_unread = 0
         self.worker_starts: Series[Event] = Series()  # `step` holds how many there have been
         self._forget_steps()
 
+    def thin(self, by: int) -> None:
+        """For one of many ranks, before its first step. Its percentiles are never shown."""
+        self._thinning = by
+        self.worker_starts.thin(by)
+        self._forget_steps()
+
     def _forget_steps(self) -> None:
-        self.stretches: Series[Stretch] = Series(_merge_stretches, limit=16_384)
-        self.blocks: Series[Block] = Series(merge_blocks, limit=512)
+        self.stretches: Series[Stretch] = Series(_merge_stretches, limit=16_384).thin(
+            self._thinning
+        )
+        self.blocks: Series[Block] = Series(merge_blocks, limit=512).thin(self._thinning)
         self.whole = Stretch(0, 0, 0, 0, 0, 0, "other")
         self.usual_ns: float | None = None
         self.efforts = Efforts()
         self.unevenness: Counter[str] = Counter()  # each phase's changes from step to step
-        self._buckets: Counter[int] = Counter()
+        self._buckets: defaultdict[int, float] = defaultdict(float)
         self._examples: dict[int, int] = {}  # a step's time from each bucket
         self._recent_ns: deque[float] = deque(maxlen=101)
-        self._typical: Sequence[tuple[str, int]] = ()
+        self._typical: tuple[Sequence[str], Sequence[int]] = (), ()  # a plain step's phases
 
     def add(self, record: Steps) -> None:
+        if isinstance(record, Unread):
+            self._add_unread(record)
+            return
+        if self._thinning > 1 and self._add_as_one(record):
+            return
+        weight = self._weight(record) if self._unread_steps else 1.0
         names = list(record.time_ns)
         columns = [*record.time_ns.values()] or [[0] * len(record.counts)]
         rows = list(zip(*columns, strict=False))
@@ -113,6 +145,7 @@ class StepHistory:
             if count > 0 and sum(row) > (0 if profiling is None else row[profiling])
         )
         usual_ns = statistics.median_low(self._recent_ns) if self._recent_ns else 0
+        has_pauses = not record.time_ns.keys().isdisjoint(PAUSES)
         worker_starts = record.worker_start_ns or [0] * len(rows)
         if "communication" in names:
             self._add_efforts(record, names, rows)
@@ -151,20 +184,80 @@ class StepHistory:
             stretch = Stretch(t_ns, duration_ns, count, samples, tokens, each_ns, worst_phase)
             self.stretches.add(stretch)
             self.whole = _merge_stretches(self.whole, stretch)
-            bucket = round(math.log(max(1, each_ns)) * _BUCKETS_PER_E)
-            self._buckets[bucket] += count
-            self._examples[bucket] = each_ns
-            if duration_ns >= _SHORTEST_EVENT_NS or not self._typical or worker_start_ns:
-                times = list(zip(names, row, strict=False))
-                self._find_events(stretch, step, times, worker_start_ns, usual_ns)
+            if self._thinning == 1:
+                bucket = round(math.log(max(1, each_ns)) * _BUCKETS_PER_E)
+                self._buckets[bucket] += count * weight
+                self._examples[bucket] = each_ns
+            is_late = duration_ns - usual_ns * count >= max(usual_ns, _SHORTEST_EVENT_NS)
+            if is_late or has_pauses or worker_start_ns:
+                self._find_events(stretch, step, (names, row), worker_start_ns, usual_ns)
+            elif count == 1:
+                self._typical = names, row
             block.append((count, tokens or samples, row))
             block_ns += duration_ns
-            if block_ns >= _BLOCK_NS:
+            if block_ns >= _BLOCK_NS * self._thinning:
                 self._add_block(t_ns, step, names, block)
                 block, block_ns = [], 0
         if block:
             self._add_block(t_ns, step, names, block)
         self.usual_ns = usual_ns or None
+
+    def _add_as_one(self, record: Steps) -> bool:
+        """Ordinary steps of one rank among many need no row each, but for their efforts."""
+        times, count, usual_ns = record.time_ns, len(record.counts), self.usual_ns
+        if not usual_ns or record.worker_start_ns or record.counts.count(1) != count:
+            return False
+        durations = list(map(sum, zip(*times.values(), strict=False)))
+        if len(durations) != count or not count or not times.keys().isdisjoint(PAUSES):
+            return False
+        worst_ns, duration_ns = max(durations), sum(durations)
+        if worst_ns - usual_ns >= max(usual_ns, _SHORTEST_EVENT_NS) or min(durations) <= 0:
+            return False
+        t_ns, step = record.start_ns + duration_ns, record.first_step - 1 + count
+        samples, tokens = sum(record.samples), sum(record.tokens)
+        totals = dict(zip(times, map(sum, times.values()), strict=True))
+        phase = max(totals, key=totals.__getitem__)
+        stretch = Stretch(t_ns, duration_ns, count, samples, tokens, worst_ns, phase)
+        self.stretches.add(stretch)
+        self.whole = _merge_stretches(self.whole, stretch)
+        self._keep(Block(t_ns, step, count, tokens or samples, _added(totals, ())))
+        if waits := times.get("communication"):
+            self.efforts.extend(record.first_step, durations, waits)
+        self._recent_ns.extend(durations)
+        if step // _STEPS_BETWEEN_LOOKS != (step - count) // _STEPS_BETWEEN_LOOKS:
+            self.usual_ns = statistics.median_low(self._recent_ns)
+            self._add_unevenness(record)
+        return True
+
+    def _add_unread(self, record: Unread) -> None:
+        time_ns = Counter({phase: column[0] for phase, column in record.time_ns.items()})
+        count, samples, tokens = record.counts[0], record.samples[0], record.tokens[0]
+        duration_ns = time_ns.total()
+        t_ns = self.unread_until_ns = record.start_ns + duration_ns
+        if not count or duration_ns <= 0:
+            return
+        if self.training_began_ns is None:
+            self.training_began_ns, self.first_compile_ns = record.start_ns, time_ns["compile"]
+        phase = max(time_ns, key=time_ns.__getitem__)
+        stretch = Stretch(t_ns, duration_ns, count, samples, tokens, duration_ns // count, phase)
+        self.stretches.add(stretch)
+        self.whole = _merge_stretches(self.whole, stretch)
+        last_step = record.first_step - 1 + count
+        self.blocks.add(Block(t_ns, last_step, count, tokens or samples, time_ns))
+        self._unread_steps += count
+        self._records_since_unread = 0
+        if (spent_ns := record.worker_start_ns[0]) and (seen := self.worker_starts.latest):
+            so_far = seen.step + round(spent_ns / seen.duration_ns)
+            self.worker_starts.add(seen._replace(t_ns=t_ns, step=so_far))
+
+    def _weight(self, record: Steps) -> float:
+        """The second record after an unread part stands for it in percentiles. Not the first: a
+        long step is likelier than a short one to be going on where reading resumes."""
+        self._records_since_unread += 1
+        if self._records_since_unread < 2 or (count := sum(record.counts)) <= 0:
+            return 1.0
+        unread, self._unread_steps = self._unread_steps, 0
+        return 1 + unread / count
 
     def _add_efforts(self, record: Steps, names: list[str], rows: list[tuple[int, ...]]) -> None:
         waiting = names.index("communication")
@@ -178,6 +271,10 @@ class StepHistory:
                 self.efforts.add(
                     step, (sum(row) - row[waiting]) * is_plain, row[waiting] * is_plain
                 )
+        if len(rows) > 1:
+            self._add_unevenness(record)
+
+    def _add_unevenness(self, record: Steps) -> None:
         for name, column in record.time_ns.items():
             self.unevenness[name] += sum(map(abs, map(int.__sub__, column, column[1:])))
 
@@ -194,10 +291,12 @@ class StepHistory:
         self, t_ns: int, step: int, names: list[str], rows: list[tuple[int, int, tuple[int, ...]]]
     ) -> None:
         counts, work, times = zip(*rows, strict=True)
-        totals = Counter(dict(zip(names, map(sum, zip(*times, strict=True)), strict=False)))
-        block = Block(t_ns, step, sum(counts), sum(work), totals)
+        totals = _added({}, zip(names, map(sum, zip(*times, strict=True)), strict=False))
+        self._keep(Block(t_ns, step, sum(counts), sum(work), totals))
+
+    def _keep(self, block: Block) -> None:
         last = self.blocks.latest
-        if last is not None and last.time_ns.total() < _BLOCK_NS:
+        if last is not None and last.time_ns.total() < _BLOCK_NS * min(8, self._thinning):
             block = merge_blocks(self.blocks.items.pop(), block)
         self.blocks.add(block)
 
@@ -205,11 +304,11 @@ class StepHistory:
         self,
         stretch: Stretch,
         step: int,
-        times: list[tuple[str, int]],
+        times: tuple[Sequence[str], Sequence[int]],
         worker_start_ns: int,
         usual_ns: float,
     ) -> None:
-        spent = dict(times)
+        spent = dict(zip(*times, strict=False))
         pauses = {name: spent.pop(name, 0) for name in PAUSES} | {WORKER_START: worker_start_ns}
         if worker_start_ns:
             spent["data"] = spent.get("data", 0) - worker_start_ns
@@ -217,26 +316,27 @@ class StepHistory:
             self.worker_starts.add(Event(stretch.t_ns, so_far + 1, worker_start_ns, "", 0))
         extra_ns = sum(spent.values()) - usual_ns * stretch.steps
         if stretch.steps == 1 and extra_ns >= max(usual_ns, _SHORTEST_EVENT_NS):
-            typical = dict(self._typical)
+            typical = dict(zip(*self._typical, strict=False))
             pauses[max(spent, key=lambda name: spent[name] - typical.get(name, 0))] = int(extra_ns)
         elif stretch.steps == 1:
             self._typical = times
         for cause, length_ns in pauses.items():
             if length_ns >= _SHORTEST_EVENT_NS:
                 event = Event(stretch.t_ns, step, length_ns, cause, stretch.duration_ns)
-                self.events.setdefault(cause, deque(maxlen=MAX_EVENTS)).append(event)
+                most = max(_FEWEST_EVENTS, MAX_EVENTS // self._thinning)
+                self.events.setdefault(cause, deque(maxlen=most)).append(event)
 
     def times(self) -> StepTimes | None:
         """In seconds, over the whole run."""
         whole = self.whole
-        if not whole.steps:
+        if not self._buckets:
             return None
         percentiles = []
         wanted = [0.5, 0.95, 0.99]
-        seen = 0
+        seen, total = 0.0, sum(self._buckets.values())
         for bucket, count in sorted(self._buckets.items()):
             seen += count
-            while wanted and seen >= wanted[0] * whole.steps:
+            while wanted and seen >= wanted[0] * total:
                 wanted.pop(0)
                 percentiles.append(self._examples[bucket] / 1e9)
         p50, p95, p99 = percentiles

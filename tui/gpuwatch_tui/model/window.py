@@ -2,10 +2,10 @@
 
 import math
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Final
 
 from gpuwatch.records.goals import IDLE
@@ -87,10 +87,10 @@ class Window:
     @cached_property
     def time_s(self) -> dict[str, float]:
         """Every built-in phase, then the user's own spans."""
-        return {
-            phase: max(0, self.last.time_ns.get(phase, 0) - self.first.time_ns.get(phase, 0)) / 1e9
-            for phase in (*PHASES, *self.last.time_ns)
-        }
+        time_s, before = dict.fromkeys(PHASES, 0.0), self.first.time_ns
+        for phase, spent in self.last.time_ns.items():
+            time_s[phase] = max(0, spent - before.get(phase, 0)) / 1e9
+        return time_s
 
     @cached_property
     def seconds(self) -> float:
@@ -107,6 +107,15 @@ class Window:
     @property
     def worker_start_s(self) -> float:
         return max(0, self.last.worker_start_ns - self.first.worker_start_ns) / 1e9
+
+    @property
+    def is_sampled(self) -> bool:
+        """Parts of it were passed over, so only some of its events are known."""
+        return self.first.t_ns < self.process.steps.unread_until_ns
+
+    def unbroken_events(self, cause: str) -> list[Event]:
+        """Those with none missing between them."""
+        return [e for e in self.events(cause) if e.t_ns > self.process.steps.unread_until_ns]
 
     def events(self, cause: str) -> list[Event]:
         return [
@@ -209,7 +218,6 @@ def by_line(
 
 
 def mean_time_s(windows: list[Window]) -> dict[str, float]:
-    totals: Counter[str] = Counter()
-    for window in windows:
-        totals.update(window.time_s)
-    return {phase: totals[phase] / max(1, len(windows)) for phase in (*PHASES, *totals)}
+    each = [window.time_s for window in windows]
+    phases = dict.fromkeys(chain(PHASES, *each))
+    return {p: sum([time_s.get(p, 0.0) for time_s in each]) / max(1, len(each)) for p in phases}

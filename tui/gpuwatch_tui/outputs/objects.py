@@ -144,6 +144,7 @@ def report(run: Run, verdict: Verdict) -> Object:
         "samples_per_s": pace.samples_per_s,
         "tokens_per_s": pace.tokens_per_s,
         "step_s": times._asdict() if times else dict.fromkeys(StepTimes._fields),
+        "sampled": any(process.steps.unread_until_ns for process in run.ranks),
         "total_steps": ahead.total_steps,
         "epoch": ahead.epoch,
         "estimated_left_s": ahead.left_s,

@@ -159,6 +159,11 @@ def caveats(run: Run) -> list[str]:
                 notes.append("the summary of the last profile is not ready")
     if GRAPH in run.lead.progress.items[-1].time_ns:
         notes.append("a step is one graph, so its wait for data and its passes are unknown")
+    if run.loaded == 1 and any(process.steps.unread_until_ns for process in run.ranks):
+        partial = (
+            "percentiles, peaks, lines and events" if run.is_sampled else "other ranks' events"
+        )
+        notes.append(f"a long run: totals are exact, and {partial} are from a sample")
     if run.damaged_frames:
         notes.append(f"{units.count(run.damaged_frames, 'damaged part')} of the journal skipped")
     elif any(process.missed_ticks for process in run.ranks):

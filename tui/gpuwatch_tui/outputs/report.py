@@ -71,7 +71,11 @@ def _speed(run: Run) -> Iterator[str]:
         yield "       To count samples, use gpuwatch.batches() or gpuwatch.step(samples=n)."
     if (times := run.step_times()) is not None:
         yield from wrapped(", ".join(phrases.rates(run.pace())), "Speed  ")
-        spread = (f"{name} {units.duration(value)}" for name, value in times._asdict().items())
+        marks = ("", "~", "~", "~", "at least ") if run.is_sampled else ("",) * len(times)
+        spread = (
+            f"{name} {mark}{units.duration(value)}"
+            for name, mark, value in zip(times._fields, marks, times, strict=True)
+        )
         yield from wrapped(", ".join(spread), "Step   ")
 
 

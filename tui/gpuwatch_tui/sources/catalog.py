@@ -2,19 +2,21 @@
 
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Final, NamedTuple
 
 from gpuwatch.records import places
-from gpuwatch.records.frames import NewerFormatError
-from gpuwatch.records.journal import first_and_last_frames
-from gpuwatch.records.structs import RunState
+from gpuwatch.records.frames import Frame, NewerFormatError
+from gpuwatch.records.structs import End, Progress, RunState, Start, Steps
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.sources import folders
 from gpuwatch_tui.sources.follower import load
 from gpuwatch_tui.sources.job_socket import runs_with_sockets
 from gpuwatch_tui.sources.pulse import take_pulse
+from gpuwatch_tui.sources.sampling import Depth
+from gpuwatch_tui.sources.seeking import ends
 
 _RANKS_SAMPLED: Final = 8
 
@@ -50,7 +52,8 @@ class Catalog:
         entries = sorted(by_id.values(), key=lambda entry: -entry.started_unix_s)
         replaced = {name for e in entries if e.steps or len(e.pids) > 1 for name in e.aliases}
         self.parents = [entry for entry in entries if entry.id in replaced and not entry.steps]
-        return [entry for entry in entries if entry not in self.parents]
+        left_out = {entry.id for entry in self.parents}
+        return [entry for entry in entries if entry.id not in left_out]
 
     def _entry(self, name: str, has_socket: bool) -> Entry | None:
         """A folder changes when a rank joins or restarts. Until then, a few ranks can vouch that a
@@ -141,9 +144,14 @@ class Catalog:
         running = [] if wanted else [e.folder for e in self.entries() if e.state == "running"]
         return running[0] if running else self.find(wanted)
 
-    def open(self, wanted: str | None) -> Run:
+    def open(
+        self,
+        wanted: str | None,
+        depth: Depth | None = None,
+        on_progress: Callable[[float], None] = lambda _: None,
+    ) -> Run:
         folder = self.find(wanted)
-        run = load(folder)
+        run = load(folder, depth, on_progress)
         if not run.ranks:
             raise UsageError(f"{folder} holds no whole record: its journal is empty or damaged")
         return run
@@ -156,7 +164,15 @@ def _as_folder(text: str) -> Path:
 
 def _journals(folder: Path) -> folders.Journals:
     """A folder that is no run is not searched, unless the user names it."""
-    return folders.journals_of(folder) if folders.journals_in(folder) else {}
+    own = folders.journals_in(folder)
+    return folders.merge(own, folders.from_other_nodes(folder, own)) if own else {}
+
+
+def _listed_part(frame: Frame, is_alone: bool) -> Frame:
+    """The pace of its steps only serves to tell if another rank's copy stops short."""
+    kinds = (Start, Progress, End) if is_alone else (Start, Progress, End, Steps)
+    kept = [record for record in frame.records if isinstance(record, kinds)]
+    return Frame(frame.first, frame.last, kept)
 
 
 def _glance(folder: Path, journals: folders.Journals) -> Run:
@@ -164,8 +180,8 @@ def _glance(folder: Path, journals: folders.Journals) -> Run:
     for (_, rank), path in sorted(journals.items()):
         process = run.process(rank)
         for look in range(2):  # again if it has died, in case it said its last just before
-            for frame in first_and_last_frames(path):
-                process.apply(frame)
+            for frame in ends(path):
+                process.apply(_listed_part(frame, is_alone=len(journals) == 1))
             if look:
                 break
             process.pulse = take_pulse(process, path)

@@ -32,11 +32,11 @@ class Feed:
         self.socket: JobSocket | None = None
         self.far: FarRank | None = None
         self.has_moved = False  # to another run, or another rank
-        self._apply = apply
+        self.apply = apply
         self._is_streaming = False
         self._has_looked = self._has_ended = False
         self._heard: float | None = None  # on our clock, once we have seen it say something new
-        self._began = time.monotonic()
+        self._began = self._listened = time.monotonic()
 
     @property
     def journal(self) -> Path | None:
@@ -62,14 +62,15 @@ class Feed:
     def _last_tick(self) -> int:
         return self.process.last_tick if self.is_current else 0
 
-    def use_journal(self, path: Path) -> None:
+    def use_journal(self, reader: JournalReader) -> None:
+        path = reader.path
         # The folder is shared after all: a file server can be slow to list a new file.
         if self.far is not None and self.far.copy not in (None, path):
             self.far.close()
             with contextlib.suppress(OSError):
                 path.with_suffix(COPY_SUFFIX).unlink()
             self.far = None
-        self.reader = JournalReader(path)
+        self.reader = reader
         self.read()
 
     def connect(self, address: Path) -> None:
@@ -87,6 +88,7 @@ class Feed:
     def read(self, timeout_s: float = 0.0) -> None:
         process = self.process
         before, start = process.progress.latest, process.start
+        self._listened = time.monotonic()
         frames = self.socket.receive(timeout_s) if self.socket else []
         if frames and self.socket and not self._is_streaming and self.reader is None:
             while more := self.socket.receive(0.02):  # its past comes in several messages
@@ -97,7 +99,7 @@ class Feed:
             self._read_journal()
         elif not frames and time.monotonic() - (self._heard or 0) > _SOCKET_SILENCE_S:
             self._read_journals_end()
-        self._apply(process, frames)
+        self.apply(process, frames)
         self._is_streaming |= bool(frames) and self.socket is not None
         if process.progress.latest is not before and self._has_looked:
             self._heard = time.monotonic()
@@ -114,7 +116,7 @@ class Feed:
         if self.reader is not None:
             with contextlib.suppress(FileNotFoundError):  # removed in mid-run: the socket remains
                 try:
-                    self._apply(self.process, self.reader.new_frames())
+                    self.apply(self.process, self.reader.new_frames())
                 except PermissionError as error:
                     raise UsageError(f"cannot read {self.journal}: {error.strerror}") from error
 
@@ -124,20 +126,24 @@ class Feed:
             last = first_and_last_frames(self.journal)[-1:] if self.journal else []
             if self._leave_a_gap(last):
                 self._read_journal()
-            self._apply(self.process, last)
+            self.apply(self.process, last)
 
     def look(self) -> None:
         """Takes the pulse. One that has just spoken needs no look at /proc or at a file server."""
-        process, now = self.process, time.monotonic()
+        # As of our last read: a viewer that falls behind must not take that for silence.
+        process, now = self.process, self._listened
         if not self.is_current or (self._has_ended and not process.pulse.awaits_restart):
             return
-        silent_s = None if self._heard is None else now - self._heard
+        silent_s = None if self._heard is None else max(0.0, now - self._heard)
         if silent_s is not None and silent_s < 1 and not self.is_over:
             status = "alive" if process.pulse.status == "stopped" else process.pulse.status
             process.pulse = dataclasses.replace(process.pulse, status=status, silent_s=silent_s)
             return
         is_gone = self.far is not None and self.far.is_gone
         pulse = take_pulse(process, self.journal, silent_s, now - self._began, is_gone)
+        if pulse.status in ("alive", "stopped"):
+            unheard_s = max(0.0, pulse.silent_s - (time.monotonic() - now))
+            pulse = dataclasses.replace(pulse, silent_s=unheard_s)
         if pulse.status == "dead" and not self.is_over:  # it may have said its last as it went
             self.read()
             self._read_journals_end()

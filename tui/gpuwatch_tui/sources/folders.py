@@ -8,8 +8,8 @@ from typing import Final
 
 from gpuwatch.records import places
 from gpuwatch.records.frames import NewerFormatError
-from gpuwatch.records.journal import first_frame
 from gpuwatch.records.structs import Start
+from gpuwatch_tui.sources.seeking import opening_frame
 
 Journals = dict[tuple[int, int], Path]  # by attempt and rank
 
@@ -42,6 +42,13 @@ def journals_of(folder: Path) -> Journals:
     return merge(own, from_other_nodes(folder, own))
 
 
+def size_of(journal: Path) -> int:
+    try:
+        return journal.stat().st_size
+    except OSError:
+        return 0
+
+
 def is_copy(journal: Path | None) -> bool:
     return journal is not None and journal.name.endswith(places.COPY_SUFFIX)
 
@@ -50,7 +57,7 @@ def start_of(journals: Journals) -> Start | None:
     """Of the latest attempt."""
     for numbers in sorted(journals, key=lambda numbers: (-numbers[0], numbers[1]))[:4]:
         with contextlib.suppress(OSError, NewerFormatError):
-            for record in frame.records if (frame := first_frame(journals[numbers])) else ():
+            for record in frame.records if (frame := opening_frame(journals[numbers])) else ():
                 if isinstance(record, Start):
                     return record
     return None

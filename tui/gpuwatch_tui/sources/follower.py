@@ -1,9 +1,11 @@
 """Keeps a run up to date: the past from its journals, the present from its sockets."""
 
 import contextlib
+import gc
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future
 from pathlib import Path
 from typing import Final
 
@@ -22,9 +24,13 @@ from gpuwatch_tui.sources import folders
 from gpuwatch_tui.sources.far import FarRank
 from gpuwatch_tui.sources.feed import Feed
 from gpuwatch_tui.sources.job_socket import live_sockets
+from gpuwatch_tui.sources.sampling import CROWD, DETAIL, OUTLINE, Depth, SamplingReader
 
 _FIRST_ANSWER_S: Final = 1.0
 _CATCHING_UP_S: Final = 0.5  # of each later poll, while a far rank's history is coming
+_FIRST_FRAME_S: Final = 0.7  # the screen has the interpreter to itself for this long
+_CROWD: Final = 64  # journals
+_SPARING_THRESHOLDS: Final = (2000, 10, 1 << 30)
 _PORTS_OUTLIVE_S: Final = 300.0
 
 
@@ -38,14 +44,25 @@ class Follower:
 
     A run can turn out to be part of another, as its ranks meet, and is then left with no ranks.
     With `onward`, `run` becomes that other one.
+
+    With a `depth`, long journals are sampled. A `lock` means that someone is drawing: then the
+    first poll gives a long run's outline, and a later one brings the detail.
     """
 
     def __init__(
-        self, folder: Path, lock: "threading.Lock | None" = None, onward: bool = False
+        self,
+        folder: Path,
+        lock: "threading.Lock | None" = None,
+        onward: bool = False,
+        depth: Depth | None = None,
+        on_progress: Callable[[float], None] = lambda _: None,
     ) -> None:
         self.folder = folder
         self._lock = lock or threading.Lock()
         self._onward = onward
+        self._thresholds: tuple[int, int, int] | None = None  # the collector's, to put back
+        self._first_depth = depth or (None if lock is None else OUTLINE)
+        self._on_progress = on_progress
         self._begin(folder)
 
     def _begin(self, home: Path) -> None:
@@ -56,6 +73,9 @@ class Follower:
         self._journals: folders.Journals = {}
         self._copied: folders.Journals | None = None
         self._damaged_earlier = 0
+        self._depth = self._first_depth
+        self._detail: Future[Follower] | None = None
+        self._read_bytes = self._total_bytes = 0
 
     @property
     def reachable(self) -> list[int]:
@@ -70,6 +90,8 @@ class Follower:
     def poll(self) -> None:
         is_first = self._names is None
         try:
+            if self._detail is not None and self._detail.done():
+                self._take_detail(self._detail)
             self._find_journals()
             is_new = self._find_sockets()
             for feed in self._feeds.values():
@@ -88,10 +110,59 @@ class Follower:
             raise UsageError(f"cannot open {self.folder}: {error}") from error
         readers = (feed.reader for feed in self._feeds.values())
         self.run.damaged_frames = self._damaged_earlier + sum(r.damaged for r in readers if r)
+        if self._depth is OUTLINE:
+            self._fill_in()
         if self._onward and (home := self._successor()) is not None:
             self.close()
             self._begin(home)
             self.poll()
+
+    def _fill_in(self) -> None:
+        """Reads the journals again on another thread, if the outline has left anything out."""
+        self._depth = DETAIL
+        readers = (feed.reader for feed in self._feeds.values())
+        has_gaps = any(isinstance(r, SamplingReader) and r.has_skipped for r in readers)
+        if not has_gaps and not any(p.steps.unread_until_ns for p in self.run.ranks):
+            return
+        run, detail = self.run, Future[Follower]()
+        run.loaded, self._detail = 0.0, detail
+
+        def tell(share: float) -> None:
+            if self._detail is not detail:
+                raise CancelledError
+            run.loaded = min(share, 0.99)
+
+        def read(reader: Follower) -> None:
+            try:
+                reader._find_journals()
+                detail.set_result(reader)
+            except Exception as error:  # noqa: BLE001 - raised again by the next poll
+                detail.set_exception(error)
+
+        reader = Follower(self._home, depth=DETAIL, on_progress=tell)
+        timer = threading.Timer(_FIRST_FRAME_S, read, [reader])
+        timer.daemon = True
+        timer.start()
+
+    def _take_detail(self, detail: "Future[Follower]") -> None:
+        other, self._detail = detail.result(), None
+        if not other.run.ranks:  # its journals have been removed meanwhile
+            self.run.loaded = 1.0
+            return
+        self.close()
+        other._total_bytes = 0
+        self._feeds, self._damaged_earlier = other._feeds, other._damaged_earlier
+        self._names, self._journals, self._copied = other._names, other._journals, other._copied
+        for feed in self._feeds.values():
+            feed.apply = self._apply
+        with self._lock:
+            self.run.take_over(other.run)
+            self.run.loaded = 1.0
+
+    def _count(self, read_bytes: int) -> None:
+        if read_bytes and self._total_bytes:
+            self._read_bytes += read_bytes
+            self._on_progress(min(1.0, self._read_bytes / self._total_bytes))
 
     def _find_journals(self) -> None:
         names = folders.listing(self._home)
@@ -101,9 +172,17 @@ class Follower:
         if self._copied is None:
             self._copied = folders.from_other_nodes(self._home, found)
         earlier, self._journals = self._journals, folders.merge(found, self._copied)
+        if not earlier:
+            self._total_bytes = sum(map(folders.size_of, self._journals.values()))
         for attempt, rank in earlier.keys() - self._journals.keys():
             if (feed := self._feeds.get(rank)) and feed.attempt == attempt and _has_left(feed):
                 self._forget(rank)
+        if len(self._journals) > _CROWD and self._first_depth is not None:
+            self._depth = CROWD
+            # A full collection would stop the screen for a second, and history holds no cycles.
+            self._thresholds = self._thresholds or gc.get_threshold()
+            gc.set_threshold(*_SPARING_THRESHOLDS)
+        shares = self._depth and self._depth.shares(self._journals)
         # An attempt at a time, since the next counts on from where all ranks left off.
         for attempt in sorted({attempt for attempt, _ in self._journals}):
             ranks = sorted(rank for number, rank in self._journals if number == attempt)
@@ -111,7 +190,7 @@ class Follower:
             for rank in ranks:
                 feed, path = self._feed(attempt, rank), self._journals[attempt, rank]
                 if feed is not None and feed.journal != path:
-                    feed.use_journal(path)
+                    feed.use_journal(SamplingReader(path, shares and shares(rank), self._count))
 
     def _finish_before(self, attempt: int) -> None:
         for feed in self._feeds.values():
@@ -210,6 +289,9 @@ class Follower:
                     self.run.id = process.start.run_id
 
     def close(self) -> None:
+        if self._thresholds is not None:
+            gc.set_threshold(*self._thresholds)
+        self._detail = None
         for feed in self._feeds.values():
             feed.close()
 
@@ -226,8 +308,10 @@ def _has_left(feed: Feed) -> bool:
     return not feed.is_over or now is None or not now.steps
 
 
-def load(folder: Path) -> Run:
-    follower = Follower(folder)
+def load(
+    folder: Path, depth: Depth | None = None, on_progress: Callable[[float], None] = lambda _: None
+) -> Run:
+    follower = Follower(folder, depth=depth, on_progress=on_progress)
     with contextlib.closing(follower):
         follower.poll()
     return follower.run

@@ -16,7 +16,7 @@ def check(case: Case) -> Finding | None:
         blame=blame,
         evidence=[
             timed(case, lost_s, "saving"),
-            *rhythm(case.window.events("checkpoint")),
+            *rhythm(case.window.unbroken_events("checkpoint")),
             *sampled_lines(totals, "it"),
         ],
     )

@@ -25,7 +25,7 @@ def check(case: Case) -> Finding | None:
         blame=blame,
         evidence=[
             timed(case, lost_s, "running the model without training it"),
-            *rhythm(case.window.events("eval")),
+            *rhythm(case.window.unbroken_events("eval")),
             *sampled_lines(totals, "it"),
         ],
     )

@@ -18,5 +18,8 @@ def check(case: Case) -> Finding | None:
         lost_s=lost_s,
         phase="gc",
         blame=blame,
-        evidence=[timed(case, lost_s, "Python's collector"), *rhythm(case.window.events("gc"))],
+        evidence=[
+            timed(case, lost_s, "Python's collector"),
+            *rhythm(case.window.unbroken_events("gc")),
+        ],
     )

@@ -23,7 +23,9 @@ def check(case: Case) -> Finding | None:
         blame=blame,
         evidence=[
             timed(case, lost_s, "compiling, after the first step"),
-            f"{len(again)} steps compiled, the last of them step {again[-1].step:,}.",
+            f"At least {len(again)} steps compiled, among them step {again[-1].step:,}."
+            if window.is_sampled
+            else f"{len(again)} steps compiled, the last of them step {again[-1].step:,}.",
             "Padding to fixed shapes also stops it, but can cost more in each step than it saves.",
         ],
     )

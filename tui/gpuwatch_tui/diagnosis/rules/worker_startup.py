@@ -17,7 +17,7 @@ def check(case: Case) -> Finding | None:
         phase="data",
         evidence=[
             timed(case, lost_s, "starting and stopping workers"),
-            f"They started {restarts}.",
+            f"They started {'about ' * case.window.is_sampled}{restarts}.",
         ],
     )
 
