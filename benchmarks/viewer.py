@@ -68,7 +68,7 @@ def viewers() -> dict[str, Viewer]:
     if nvitop is None:
         print("nvitop is not installed, so there are no ratios: pip install nvitop")
     else:
-        found["nvitop"] = Viewer([nvitop, "--monitor"], ("MiB",))
+        found["nvitop"] = Viewer([nvitop, "--monitor"], ("GiB",))
     return found
 
 

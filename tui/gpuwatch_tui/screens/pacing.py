@@ -7,6 +7,7 @@ from typing import Final
 from gpuwatch_tui.sources.watcher import PERIOD_S
 
 _LOW_BYTES_PER_S: Final = 800
+_MOST_OWED_S: Final = 10.0
 
 
 class Pacer:
@@ -44,7 +45,8 @@ class Pacer:
     def drew(self, sent_bytes: int) -> None:
         # Changes come once in a period, and the nearest to the interval's end is the one to draw.
         wait_s = self._interval_s - PERIOD_S / 2 if self._interval_s > PERIOD_S else 0.0
-        if self._low_bandwidth:
-            wait_s = max(wait_s, sent_bytes / _LOW_BYTES_PER_S)
+        if self._low_bandwidth:  # a frame that jumped its turn is paid for afterwards
+            owed_s = min(_MOST_OWED_S, max(0.0, self._due - time.monotonic()))
+            wait_s = max(wait_s, owed_s + sent_bytes / _LOW_BYTES_PER_S)
         self._due = 0.0 if self._is_hurried else time.monotonic() + wait_s
         self._is_hurried = False

@@ -26,6 +26,7 @@ def draw(scene: Scene, width: int, height: int) -> list[Line]:
     has_heat = room >= _MEMORY_WIDTH + _HEAT_WIDTH + _SHORTEST_SPARK
     spark_width = room - _MEMORY_WIDTH * has_memory - _HEAT_WIDTH * has_heat - 1
     title = f"{len(tracks):,} GPUs" + " by rank" * scene.spans_nodes
+    title += " now" * (scene.is_whole_run and scene.is_now)  # and not as the job left them
     if len(tracks) > across * rows:
         tracks.sort(key=lambda each: _worst_first(each[1]))
         del tracks[across * rows :]
