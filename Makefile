@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-system test-all lint bench scorecard
+.PHONY: demo test test-system test-all lint bench scorecard soak
 
 demo: .venv/installed
 	$(BIN)/gpuwatch demo
@@ -32,6 +32,9 @@ bench: .venv/installed
 	-$(BIN)/python benchmarks/ranks.py
 	-$(BIN)/python benchmarks/history.py
 	$(if $(TRACE),$(BIN)/python benchmarks/traces.py $(TRACE))
+
+soak: .venv/installed
+	$(BIN)/python benchmarks/soak.py
 
 scorecard: .venv/installed
 	$(BIN)/python benchmarks/scorecard.py

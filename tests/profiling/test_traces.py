@@ -104,7 +104,8 @@ def test_nanoseconds_survive_an_epoch_timestamp(tmp_path):
 
 
 def test_the_invalid_json_that_torch_writes_is_read(box):
-    names = ['say "hi"', "C:\\data\\x", "two\nlines", "\x1b[31mred"]
+    # Which of these torch mends itself depends on its version, so one is spoiled afterwards.
+    names = ["say QUOTEhiQUOTE", "C:\\data\\x", "two\nlines", "\x1b[31mred"]
     box.train(f"""
         with torch.profiler.profile() as profiler:
             for name in {names!r}:
@@ -114,7 +115,7 @@ def test_the_invalid_json_that_torch_writes_is_read(box):
     """)
     path = box.folder / "torch.json"
     odd = b'"args": { "a": N/A, "b": inf, "c": -nan, "d": , "e": "\xff",'
-    path.write_bytes(path.read_bytes().replace(b'"args": {', odd, 1))
+    path.write_bytes(path.read_bytes().replace(b'"args": {', odd, 1).replace(b"QUOTE", b'"'))
     calls = {
         each["name"]: each["calls"] for each in box.json("trace", path)["traces"][0]["operators"]
     }

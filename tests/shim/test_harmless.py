@@ -204,13 +204,14 @@ def test_no_exception_from_a_signal_handler_is_lost_or_turns_a_probe_off(box):
         def expire(number, frame): raise TimeoutError
         signal.signal(signal.SIGALRM, expire)
         source = gpuwatch.batches(iter(lambda: [[] for _ in range(300)], None))
-        kept = []
+        def work(kept):  # apart, since Python 3.13 can raise from a loop's jump outside its `try`
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                kept = [*kept[-50:], next(source)]
+                gpuwatch.step()
         for _ in range(300):
             try:
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.003))
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
-                    kept = [*kept[-50:], next(source)]
-                    gpuwatch.step()
+                work([])
                 time.sleep(30)
                 sys.exit("an exception was lost")
             except TimeoutError:

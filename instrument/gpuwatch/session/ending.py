@@ -2,14 +2,15 @@
 
 import contextlib
 import faulthandler
+import functools
 import os
 import re
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from gpuwatch.records import places, redaction
 from gpuwatch.records.structs import End, clean_text
@@ -23,6 +24,24 @@ def uncaught_exception() -> BaseException | None:
     """The interpreter leaves it here, whoever has replaced `sys.excepthook`."""
     is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
     return None if is_interactive else getattr(sys, "last_value", None)
+
+
+def when_child_ends(finish: Callable[[BaseException | None], None]) -> None:
+    """A child of `multiprocessing` may skip `atexit`, and its exception is caught and printed."""
+    from multiprocessing.util import Finalize
+
+    printed: list[BaseException | None] = []
+    print_exc = traceback.print_exc
+
+    # From Python 3.12.4 on, finalizers run after that, with no exception in flight any more.
+    @functools.wraps(print_exc)
+    def noting(*arguments: Any, **options: Any) -> None:
+        if sys._getframe(1).f_code.co_name == "_bootstrap":
+            printed.append(sys.exc_info()[1])
+        print_exc(*arguments, **options)
+
+    traceback.print_exc = noting
+    Finalize(None, lambda: finish(printed[-1] if printed else sys.exc_info()[1]), exitpriority=100)
 
 
 def describe(error: BaseException | None) -> End:
