@@ -22,6 +22,7 @@ from gpuwatch_tui.sources.catalog import Catalog
 from gpuwatch_tui.sources.follower import Follower
 from gpuwatch_tui.sources.jobs import MOST_JOBS, Jobs
 from gpuwatch_tui.sources.local import LocalSampler
+from gpuwatch_tui.sources.sampling import DETAIL
 from gpuwatch_tui.sources.watcher import PERIOD_S
 
 _ENDED_STAY_S: Final = 300.0  # so that a scrape, and an alert on it, sees how a job ended
@@ -68,7 +69,7 @@ class _Readings(Collector):
         self._machine = list(prometheus.of_machine(self._local.machine))
 
     def follow_runs(self) -> None:
-        catalog, jobs = Catalog(), Jobs(Follower)
+        catalog, jobs = Catalog(), Jobs(lambda folder: Follower(folder, depth=DETAIL))
         ended: dict[Path, tuple[float, list[Sample]]] = {}
         while True:
             catalog.unreadable.clear()

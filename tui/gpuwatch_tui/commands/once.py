@@ -7,15 +7,18 @@ from gpuwatch_tui.outputs.printing import print_json, print_lines
 from gpuwatch_tui.sources.catalog import Catalog
 from gpuwatch_tui.sources.follower import load
 from gpuwatch_tui.sources.local import LocalSampler
+from gpuwatch_tui.sources.sampling import DETAIL
 
 
 def print_once(catalog: Catalog, wanted: str | None, as_json: bool, shown: Display) -> int:
     machine = LocalSampler().snapshot()
     machine.chosen = shown.gpus
     if wanted:
-        runs = [catalog.open(wanted)]
+        runs = [catalog.open(wanted, DETAIL)]
     else:
-        runs = [load(entry.folder) for entry in catalog.entries() if entry.state == "running"]
+        runs = [
+            load(entry.folder, DETAIL) for entry in catalog.entries() if entry.state == "running"
+        ]
     judged = [(run, judge_now(run)) for run in runs if run.ranks]
     if as_json:
         print_json(snapshot.as_object(machine, judged))

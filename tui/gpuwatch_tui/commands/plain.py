@@ -11,6 +11,7 @@ from gpuwatch_tui.outputs.printing import print_lines
 from gpuwatch_tui.sources.catalog import Catalog
 from gpuwatch_tui.sources.follower import Follower
 from gpuwatch_tui.sources.local import LocalSampler
+from gpuwatch_tui.sources.sampling import DETAIL
 from gpuwatch_tui.syncing import status
 from gpuwatch_tui.syncing.live import LiveUploads
 
@@ -29,7 +30,7 @@ def follow(
     machine = local.snapshot()
     machine.chosen = display.gpus
     alerts = Alerts(on_alert) if on_alert else None
-    followers = {folder: Follower(folder)} if folder else {}
+    followers = {folder: Follower(folder, onward=True, depth=DETAIL)} if folder else {}
     # A job that starts and dies between two looks must alert too; one that died before need not.
     done = {entry.folder for entry in catalog.entries() if entry.state != "running"}
     verdicts: dict[Path, Verdict] = {}
@@ -39,7 +40,7 @@ def follow(
     while True:
         for entry in () if folder else catalog.entries():
             if entry.folder not in done and entry.folder not in followers:
-                followers[entry.folder] = Follower(entry.folder)
+                followers[entry.folder] = Follower(entry.folder, depth=DETAIL)
         for follower in followers.values():
             follower.poll()
         runs = {path: f.run for path, f in followers.items() if f.run.ranks}

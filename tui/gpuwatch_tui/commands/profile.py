@@ -15,6 +15,7 @@ from gpuwatch_tui.outputs import phrases, traces
 from gpuwatch_tui.outputs.printing import print_json, print_lines
 from gpuwatch_tui.sources.catalog import Catalog
 from gpuwatch_tui.sources.follower import Follower
+from gpuwatch_tui.sources.sampling import DETAIL
 
 _LOOK_PERIOD_S = 0.1
 _QUIET_S = 3.0
@@ -49,7 +50,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     folder = Catalog().find_running(arguments.run)
     request = new_profile_request(arguments.steps, arguments.memory)
-    with contextlib.closing(Follower(folder)) as follower:
+    with contextlib.closing(Follower(folder, depth=DETAIL)) as follower:
         follower.poll()
         job = follower.run
         if not job.ranks:

@@ -19,6 +19,9 @@ _PROGRESS_PERIOD_S = 0.25
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_run(parser)
     parser.add_argument("--html", metavar="FILE", help="also write a page with charts")
+    parser.add_argument(
+        "--exact", action="store_true", help="read a long recording whole, and not a sample of it"
+    )
     options.add_json(parser)
 
 
@@ -44,7 +47,7 @@ def _progress() -> Iterator[Callable[[float], None]]:
 
 def run(arguments: Namespace) -> int:
     with _progress() as show:
-        chosen = Catalog().open(arguments.run, DETAIL, show)
+        chosen = Catalog().open(arguments.run, None if arguments.exact else DETAIL, show)
     verdict = judge_whole(chosen)
     if arguments.html is not None:
         report_page.write(arguments.html, chosen, verdict)

@@ -12,6 +12,7 @@ from gpuwatch_tui.outputs import objects, phrases
 from gpuwatch_tui.outputs.printing import print_json, print_lines
 from gpuwatch_tui.sources.catalog import Catalog
 from gpuwatch_tui.sources.follower import Follower
+from gpuwatch_tui.sources.sampling import DETAIL
 
 _PATIENCE_S = 3.0
 _SILENT = "no answer: it is stopped, or a call is holding the GIL. py-spy dump can still look"
@@ -24,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     folder = Catalog().find_running(arguments.run)
-    with contextlib.closing(Follower(folder)) as follower:
+    with contextlib.closing(Follower(folder, depth=DETAIL)) as follower:
         follower.poll()
         job = follower.run
         if not job.ranks:

@@ -10,6 +10,8 @@ from gpuwatch_tui.model.profiles import Profile
 from gpuwatch_tui.model.steps import StepTimes
 
 _PACE_NS: Final = 10_000_000_000
+_CROWD: Final = 64
+_PACE_KEPT_NS: Final = 2_000_000_000
 _PACE_STEPS: Final = 5
 _MOST_STEPS_SORTED: Final = 4096
 _STALE_S: Final = 3.0
@@ -30,6 +32,7 @@ class Run:
         self._heard: list[Process] | None = None  # these are worked out again when a rank joins
         self._ranks: list[Process] = []
         self._world_size = 0
+        self._kept_pace: tuple[int, Pace] | None = None
         self._resumptions: dict[int, tuple[Start, int] | None] = {}
 
     def process(self, rank: int) -> Process:
@@ -201,6 +204,14 @@ class Run:
 
     def pace(self, t_ns: int | None = None) -> Pace:
         """Over the whole run, or over the ten seconds before `t_ns`."""
+        if t_ns is None or len(self.ranks) <= _CROWD:
+            return self._pace(t_ns)
+        # A frame cannot wait for a thousand ranks' steps to be added up each time.
+        if self._kept_pace is None or not 0 <= t_ns - self._kept_pace[0] < _PACE_KEPT_NS:
+            self._kept_pace = t_ns, self._pace(t_ns)
+        return self._kept_pace[1]
+
+    def _pace(self, t_ns: int | None) -> Pace:
         paces = [_pace(process, t_ns) for process in self.ranks]
         if t_ns is None and self.attempt and (spent_ns := self.lead.steps.whole.duration_ns):
             # Ranks may have come and gone, so their own rates do not add up to the job's.

@@ -81,8 +81,8 @@ def _speed(run: Run) -> Iterator[Block]:
     yield blocks.Figures(
         [
             *((value, unit) for value, unit in rates),
-            (units.duration(times.p50), "median step"),
-            (units.duration(times.p99), "99th percentile"),
+            ("~" * run.is_sampled + units.duration(times.p50), "median step"),
+            ("~" * run.is_sampled + units.duration(times.p99), "99th percentile"),
             (units.duration(times.max), "slowest step"),
             (units.count(run.steps()), "steps"),
             (units.count(run.samples()), "samples"),

@@ -85,6 +85,7 @@ class EventsPage:
             return [*top, [("No stall or pause so far.", "")]], 0
         is_cut = any(len(kept) == MAX_EVENTS for kept in self._by_cause.values())
         summary: list[Line] = [[(f"The last {MAX_EVENTS:,} of each cause:", FAINT)]] * is_cut
+        summary += [[("Of the parts that were read:", FAINT)]] * run.is_sampled
         has_ranks = len(run.ranks) > 1
         heading = (
             f"{'time':>7}{'step':>11}{'rank'.rjust(13) * has_ranks}{'length':>9}  {'cause':20}"

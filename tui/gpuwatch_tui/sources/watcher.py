@@ -57,13 +57,12 @@ class Watcher:
         self.has_looked = False
         self.interval_s = PERIOD_S  # between frames; readings never come less often than PERIOD_S
         self.reachable: list[int] = []  # the ranks of the run on show that take requests
-        self.badges: dict[
-            str, tuple[str, bool]
-        ] = {}  # for the header: a text, and if it is trouble
+        self.badges: dict[str, tuple[str, bool]] = {}  # a header's texts, and which are trouble
         self._requests: deque[tuple[Path | None, Request]] = deque()
         self._run: Run | None = None
         self._reported = 0.0
         self._judged = 0.0
+        self._fresh: Verdict | None = None
         self._had_ended = False  # when the verdict was made
         self._catalog = catalog
         self.machine = this_machine()
@@ -205,6 +204,11 @@ class Watcher:
                     follower.ask(request)
             follower.poll()
         self.reachable = follower.reachable if follower is not None else []
+        # Only this thread changes a local run, so it is judged while keys are still answered.
+        self._fresh = None
+        if isinstance(follower, Follower) and follower.run.ranks:
+            self._fresh = self._judge(follower.run, earlier)
+            follower.run.pace(follower.run.t_ns)  # which a large run keeps, for the next frame
         with self.lock:
             self._show(folder, follower, earlier)
 
@@ -215,13 +219,16 @@ class Watcher:
         is_settled = earlier.judged and [w.process for w in earlier.windows] == run.ranks
         return not is_settled or time.monotonic() - self._judged > 1.5 * self._period_s
 
+    def _judge(self, run: Run, earlier: Verdict | None) -> Verdict:
+        if earlier is not None and not self._needs_judging(run, earlier):
+            return earlier
+        self._judged = time.monotonic()
+        self._had_ended = run.state != "running" and run.loaded == 1
+        return judge_now(run, earlier)
+
     def _show(
         self, folder: Path | None, follower: Following | None, earlier: Verdict | None
     ) -> None:
         run = self._run = follower.run if follower is not None and follower.run.ranks else None
-        if run is None:
-            self.verdict = None
-        elif earlier is None or self._needs_judging(run, earlier):
-            self.verdict, self._judged = judge_now(run, earlier), time.monotonic()
-            self._had_ended = run.state != "running" and run.loaded == 1
+        self.verdict = None if run is None else self._fresh or self._judge(run, earlier)
         self.has_looked = True

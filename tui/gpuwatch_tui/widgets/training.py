@@ -49,9 +49,10 @@ def figures(scene: Scene, run: Run, verdict: Verdict, width: int) -> Line:
     for rate in phrases.rates(pace):
         value, unit = rate.split()
         parts.append([(value, STRONG), (f" {unit}", FAINT)])
+    mark = "~" * (scene.is_whole_run and run.is_sampled)
     parts += [
-        labelled("step", units.duration(median_s), STRONG),
-        labelled("p99", units.duration(p99_s)),
+        labelled("step", mark + units.duration(median_s), STRONG),
+        labelled("p99", mark + units.duration(p99_s)),
     ]
     scalars = run.lead.scalars.at(scene.end_ns)
     for name, scalar in scalars.values.items() if scalars else ():
