@@ -50,6 +50,7 @@ class Session:
         self._pid = os.getpid()
         self._earlier_exception = ending.uncaught_exception()
         self._goal: Goal | None = None
+        self._describing: threading.Thread | None = None
         self._group: Group | None = None
         self._membership: Membership | None = None
         self._nodes: Nodes | None = None
@@ -151,8 +152,8 @@ class Session:
                 directory = os.getcwd()
             except OSError:  # it has been removed
                 directory = ""
-            publisher.in_background(
-                "the environment's record", lambda: self.emit(environment.describe(directory))
+            self._describing = publisher.in_background(
+                "the environment's record", lambda: publisher.emit(environment.describe(directory))
             )
 
     def emit(self, record: AnyRecord) -> None:
@@ -178,6 +179,8 @@ class Session:
         self.detector.finish()
         deadline = time.monotonic() + _EXIT_PATIENCE_S
         membership.close(deadline - _EXIT_PATIENCE_S / 2)
+        if self._describing is not None:  # a job may end within milliseconds of starting
+            self._describing.join(deadline - _EXIT_PATIENCE_S / 2 - time.monotonic())
         if self.captures is not None:
             self.captures.wait(
                 min(_SUMMARY_PATIENCE_S, deadline - _LAST_FRAME_S - time.monotonic())

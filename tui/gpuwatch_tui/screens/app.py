@@ -34,6 +34,7 @@ class Viewer(App[None]):
         self.call_after_refresh(self._redraw)
 
     def on_resize(self, _: events.Resize) -> None:
+        self.canvas.forget()
         self.call_after_refresh(self._redraw)
 
     def on_changed(self, _: Changed) -> None:

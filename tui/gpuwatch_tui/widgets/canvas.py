@@ -32,6 +32,10 @@ class Canvas(Widget):
         self.refresh()
         return ""
 
+    def forget(self) -> None:
+        """A terminal that shrank and grew again has lost cells, though its size is the same."""
+        self._shown_size = Size()
+
     def target_at(self, x: int, y: int) -> str | None:
         for text, style in self._with_targets[y] if 0 <= y < len(self._with_targets) else ():
             if (x := x - cell_len(text)) < 0:
