@@ -25,6 +25,7 @@ lint: .venv/installed
 # Each says whether it met its targets, and one that did not stops none of the others.
 bench: .venv/installed
 	$(INSTALL) --group bench
+	$(INSTALL) --no-deps nvitop  # it asks for an older nvidia-ml-py, and works with ours
 	-$(BIN)/python benchmarks/overhead.py
 	-$(BIN)/python benchmarks/background.py
 	-$(BIN)/python benchmarks/footprint.py
