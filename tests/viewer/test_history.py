@@ -83,7 +83,8 @@ def test_what_was_said_once_in_mid_run_is_found(long_run):
     assert line.seconds == pytest.approx(1000 * 100 / 356, rel=0.25)
 
 
-def test_the_view_gets_an_outline_and_then_the_rest(long_run):
+def test_the_view_gets_an_outline_and_then_the_rest(long_run, monkeypatch):
+    monkeypatch.setattr("gpuwatch_tui.sources.follower._SHORT_BYTES", 0)
     whole = load(long_run)
     with contextlib.closing(Follower(long_run, threading.Lock())) as follower:
         follower.poll()

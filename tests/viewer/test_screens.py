@@ -33,6 +33,7 @@ def frames(folder, size, keys):
         stack.callback(watcher.stop)
         watcher.start()
         wait_for(lambda: watcher.has_looked)
+        assert watcher.run is None or watcher.run.loaded == 1
         pages.draw(*size)
         for key in keys:
             pages.press(key, key if len(key) == 1 else None)

@@ -26,6 +26,7 @@ from gpuwatch_tui.sources.feed import Feed
 from gpuwatch_tui.sources.job_socket import live_sockets
 from gpuwatch_tui.sources.sampling import CROWD, DETAIL, OUTLINE, Depth, SamplingReader
 
+_SHORT_BYTES: Final = 1 << 20  # so quick to read that an outline first would only flicker
 _FIRST_ANSWER_S: Final = 1.0
 _CATCHING_UP_S: Final = 0.5  # of each later poll, while a far rank's history is coming
 _FIRST_FRAME_S: Final = 0.7  # the screen has the interpreter to itself for this long
@@ -182,6 +183,8 @@ class Follower:
             # A full collection would stop the screen for a second, and history holds no cycles.
             self._thresholds = self._thresholds or gc.get_threshold()
             gc.set_threshold(*_SPARING_THRESHOLDS)
+        if self._depth is OUTLINE and self._total_bytes <= _SHORT_BYTES:
+            self._depth = DETAIL
         shares = self._depth and self._depth.shares(self._journals)
         # An attempt at a time, since the next counts on from where all ranks left off.
         for attempt in sorted({attempt for attempt, _ in self._journals}):
