@@ -1,7 +1,7 @@
 """A job with no torch that takes steps when told to."""
 
 # Each line on its input asks for that many more steps of 4 samples; any other line is raised.
-_SCRIPT = """
+JOB = """
     import sys, time, gpuwatch
     gpuwatch.watch()
     def batches(count):
@@ -15,7 +15,7 @@ _SCRIPT = """
 
 class Job:
     def __init__(self, box, name="train", steps=0, **variables):
-        self.process = box.start_python(_SCRIPT, GPUWATCH_NAME=name, **variables)
+        self.process = box.start_python(JOB, GPUWATCH_NAME=name, **variables)
         self.take(steps)
 
     def take(self, steps):

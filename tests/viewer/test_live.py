@@ -14,18 +14,7 @@ from gpuwatch.records.requests import Follow
 from gpuwatch.records.structs import ProbeOff
 from gpuwatch_tui.sources.job_socket import JobSocket
 from support.box import is_gone, wait_for
-
-# Each line on its input asks for that many more steps.
-JOB = """
-    import sys, time, gpuwatch
-    gpuwatch.watch()
-    def batches(count):
-        for _ in range(count):
-            time.sleep(0.01)
-            yield [0] * 4
-    for line in sys.stdin:
-        for batch in gpuwatch.batches(batches(int(line))): gpuwatch.step()
-"""
+from support.jobs import JOB
 
 
 def more(job, steps):

@@ -14,7 +14,6 @@ _Token = tuple[Detector, bool, peers.FinalWait | None]
 def install(torch: Any) -> None:
     autograd = torch.autograd
     autograd._engine_run_backward = timed(PROBE, autograd._engine_run_backward, _began, _ended)
-    peers.install(torch)
 
 
 def _began(arguments: tuple[Any, ...], options: dict[str, Any]) -> _Token | None:
@@ -28,21 +27,16 @@ def _began(arguments: tuple[Any, ...], options: dict[str, Any]) -> _Token | None
     if not detector.backward_began():
         # Reentrant checkpointing nests passes, and DDP may wait at the end of any of them.
         is_nested = detector.has_peers and detector.in_backward and peers.is_in_backward_pass()
-        return (
-            (detector, False, peers.expect_final_wait(detector, arguments[0]))
-            if is_nested
-            else None
-        )
+        if not is_nested:
+            return None
+        return detector, False, peers.expect_final_wait(detector, arguments[0])
     if detector.phases.moved_ns >= torch_state.next_look_ns:
         torch_state.look(arguments[0])
-        if peers.has_peers() and not detector.has_peers:
+        if not detector.has_peers and peers.has_peers():
             guard.session.detector.break_stride()
             detector.has_peers = True
-    return (
-        detector,
-        True,
-        peers.expect_final_wait(detector, arguments[0]) if detector.has_peers else None,
-    )
+    final_wait = peers.expect_final_wait(detector, arguments[0]) if detector.has_peers else None
+    return detector, True, final_wait
 
 
 def _ended(token: _Token, gradients: Any, raised: BaseException | None) -> None:

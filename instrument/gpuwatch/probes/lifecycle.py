@@ -15,6 +15,7 @@ from gpuwatch.probes import (
     loader,
     optimizer,
     pauses,
+    peers,
     profiler,
     torch_state,
     wandb_hooks,
@@ -46,7 +47,7 @@ def start() -> None:
 def _hook_torch(torch: Any) -> None:
     # If this fails, no probe is installed: one that the compiler can see would harm the job.
     guard.meet_compiler(torch)
-    for probe in (loader, forward, backward, optimizer, profiler):
+    for probe in (loader, forward, backward, peers, optimizer, profiler):
         probe.install(torch)
 
 
