@@ -1,5 +1,4 @@
-"""Tells a hang from inside the job, where no viewer may be looking. It has the patience of the
-viewer's rule, and a test holds the two together."""
+"""Tells a hang from inside the job, where no viewer may be looking."""
 
 import contextlib
 import statistics
@@ -10,21 +9,20 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from gpuwatch.records import places
+from gpuwatch.records import patience, places
 from gpuwatch.records.frames import NewerFormatError
+from gpuwatch.records.goals import IDLE
 from gpuwatch.records.journal import first_and_last_frames
-from gpuwatch.records.structs import PHASES, AnyRecord, End, Progress, Stack, Stacks, Start, Steps
+from gpuwatch.records.structs import AnyRecord, End, Progress, Stack, Stacks, Start, Steps
 
-_SHORTEST_NS: Final = 5_000_000_000
-_USUAL_STEPS: Final = 10
-_LONG_WORK_NS: Final = 30 * 60 * 1_000_000_000
-_LONG_WORK: Final = ("startup", "compile", "checkpoint", "eval")
+_SHORTEST_NS: Final = int(patience.SHORTEST_S * 1e9)
 _RECENT_STEPS: Final = 101
 
 
 class HangWatch:
-    def __init__(self, steps_before: int = 0) -> None:
+    def __init__(self, steps_before: int = 0, workers_are_sampled: bool = True) -> None:
         self._steps_before = steps_before  # of earlier W&B runs: each has a start-up of its own
+        self._workers_are_sampled = workers_are_sampled
         self._start: Start | None = None
         self._now: Progress | None = None
         self._stacks: Stacks | None = None
@@ -50,40 +48,31 @@ class HangWatch:
         now, start = self._now, self._start
         if now is None or start is None or self._has_alerted or now.quiet_ns < _SHORTEST_NS:
             return None
-        if now.quiet_ns < _USUAL_STEPS * statistics.median_low(self._recent_ns or [0]):
+        quiet_s = now.quiet_ns / 1e9
+        usual_ns = statistics.median_low(self._recent_ns or [0])
+        if now.activity == IDLE or quiet_s < patience.limit_s(usual_ns):
             return None
         is_current = self._stacks is not None and self._stacks.t_ns > now.t_ns - now.quiet_ns
         stacks = self._stacks.stacks if self._stacks is not None and is_current else []
-        if now.quiet_ns < _LONG_WORK_NS and self._is_long_work(now, stacks, start):
+        if quiet_s < patience.LONG_WORK_S and self._is_long_work(now, stacks, start):
             return None
         self._has_alerted = True
         who = f"Rank {start.rank} of {now.name}" if start.world_size > 1 else now.name
         doing = " waiting for a batch" if now.fetching else ""
         return "gpuwatch: training is stuck", (
-            f"{who} has been stuck for {now.quiet_ns / 1e9:.0f} s{doing}, after step {now.steps:,}"
+            f"{who} has been stuck for {quiet_s:.0f} s{doing}, after step {now.steps:,}"
             f"{_place(stacks, now.fetching)}. On {start.host}, run: gpuwatch stacks {start.run_id}"
         )
 
     def _is_long_work(self, now: Progress, stacks: list[Stack], start: Start) -> bool:
         if now.fetching:
-            functions = {place.function for stack in stacks[:1] for place in stack.places}
-            has_workers = any(stack.in_worker for stack in stacks)
-            # Before a worker has begun on a batch, it is still importing the script.
-            return "_get_iterator" in functions or (
-                "_try_get_data" in functions and not has_workers
-            )
-        if _is_slow_by_nature(now):
+            return patience.is_starting_workers(stacks, self._workers_are_sampled)
+        if patience.is_slow_by_nature(now):
             return True
         # While one rank saves or validates, the others wait for it, and a moment longer.
-        if any(map(_is_slow_by_nature, _peers(start))):
+        if any(map(patience.is_slow_by_nature, _peers(start))):
             self._excused_until_ns = now.t_ns + _SHORTEST_NS
         return now.t_ns < self._excused_until_ns
-
-
-def _is_slow_by_nature(now: Progress) -> bool:
-    if now.activity == "profiling":  # a profiled step moves as any other does
-        return now.activity_ns > 0 or not now.steps
-    return now.activity in _LONG_WORK or now.activity not in PHASES or not now.steps
 
 
 def _peers(start: Start) -> Iterator[Progress]:

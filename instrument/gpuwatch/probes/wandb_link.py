@@ -59,7 +59,7 @@ class Link:
         self._readings: dict[str, tuple[int, float]] = {}
         self._defined: set[str] = set()
         self._described: WandbRun | None = None
-        self._hangs = HangWatch(self._counts_before[0])
+        self._hangs = HangWatch(self._counts_before[0], "the socket" not in session.off)
         self._attach()
         self._thread = start_daemon("W&B", self._follow_guarded)
 
@@ -96,7 +96,7 @@ class Link:
             if self._publisher is None and publisher is not None and self.is_wanted():
                 self._publisher = publisher
                 publisher.listeners.append(self._listen)
-                self._frames.append([publisher._start])
+                self._frames.append([publisher.start])
 
     def _listen(self, records: list[AnyRecord]) -> None:
         self._frames.append(records)

@@ -48,7 +48,7 @@ class Publisher:
         self.forwards: list[Callable[[int, bytes], None]] = []  # likewise, with the frame encoded
         # Says before each frame who we are now; it is told whether the script has finished.
         self.start_for: Callable[[Progress, bool, Publisher], Start] = lambda *_: start
-        self._start = start
+        self.start = start  # who we are, as of the last frame
         self._detector = detector
         self._scalars = scalars
         self._name = name
@@ -75,13 +75,13 @@ class Publisher:
     ) -> None:
         self._runs, self._take_profile = runs, take_profile
         self.recorder = Recorder(
-            self.journal_of(self._start),
+            self.journal_of(self.start),
             budget_bytes,
             while_open=while_recording,
             on_failure=lambda reason: self.turn_off("recording", reason),
         )
         try:
-            address = self._address_of(self._start)
+            address = self._address_of(self.start)
             self.inbox = Inbox(places.inbox_path(address))
             self._server = Server(address, self.describe_run, self.stacks, self.take_profile)
         except (OSError, zmq.ZMQError) as error:
@@ -108,7 +108,7 @@ class Publisher:
 
     def _move(self, start: Start) -> None:
         """Takes the journal and the sockets to another run or rank."""
-        self._start = start
+        self.start = start
         self.recorder.move(self.journal_of(start), start)
         if self._server is None or self.inbox is None:
             return
@@ -188,7 +188,7 @@ class Publisher:
         self._loaders = loaders
         steps, progress = self._tally.read(self._name(), int(self.recorder.period_s * 1e9))
         start = self.start_for(progress, end is not None and end.state == "finished", self)
-        if start is not self._start:
+        if start is not self.start:
             self._move(start)
             records.insert(0, start)
         records += steps

@@ -1,0 +1,33 @@
+"""How long a job may stand still before it is called stuck. The viewer's finding and the job's own
+alert to W&B both go by this."""
+
+from typing import Final
+
+from gpuwatch.records.goals import GRAPH
+from gpuwatch.records.structs import PHASES, Progress, Stack
+
+SHORTEST_S: Final = 5.0
+# Work that is slow by nature shows no progress, so it is called by its name until then.
+LONG_WORK_S: Final = 30 * 60.0
+_USUAL_STEPS: Final = 10
+_LONG_WORK: Final = ("startup", "compile", "checkpoint", "eval")
+
+
+def limit_s(usual_step_ns: float | None) -> float:
+    """For anything but long work."""
+    return max(SHORTEST_S, _USUAL_STEPS * (usual_step_ns or 0) / 1e9)
+
+
+def is_slow_by_nature(now: Progress) -> bool:
+    # A profiled step moves as any other does; starting and stopping the profiler are spans.
+    is_span = now.activity not in (*PHASES, GRAPH) or (
+        now.activity == "profiling" and now.activity_ns > 0
+    )
+    return is_span or now.activity in _LONG_WORK or not now.steps
+
+
+def is_starting_workers(stacks: list[Stack], workers_are_sampled: bool) -> bool:
+    """Before a worker has begun on a batch, it is still importing the script."""
+    functions = {place.function for stack in stacks[:1] for place in stack.places}
+    none_has_begun = workers_are_sampled and not any(stack.in_worker for stack in stacks)
+    return "_get_iterator" in functions or ("_try_get_data" in functions and none_has_begun)
