@@ -251,6 +251,15 @@ def test_a_gpu_fault_goes_first(job, reading, words):
     assert (first.kind, second.kind) == ("gpu_fault", "input_bound") and words in first.summary
 
 
+@pytest.mark.parametrize("state", ["unresponsive", "lost"])
+def test_a_gpu_that_is_back_is_told_of_in_the_past_and_hides_no_other(job, state):
+    on_gpu(job, state=state).train(5, **HEALTHY)
+    finding = only(on_gpu(job).train(5, **HEALTHY), "gpu_fault")
+    assert "for a while" in finding.summary and not finding.urgent
+    job.gpus.append(job.gpu(1, state="lost"))
+    assert only(job.train(2, **HEALTHY), "gpu_fault").summary == "GPU 1 is lost"
+
+
 def test_a_gpu_that_is_held_and_idle(job):
     job.gpus = [job.gpu(0), job.gpu(1, utilization_pct=0)]
     assert "GPU 1" in only(job.train(10, **HEALTHY), "idle_gpu").summary
