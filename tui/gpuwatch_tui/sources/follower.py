@@ -35,11 +35,6 @@ _SPARING_THRESHOLDS: Final = (2000, 10, 1 << 30)
 _PORTS_OUTLIVE_S: Final = 300.0
 
 
-def journals(folder: Path) -> dict[int, Path]:
-    """Of each rank's latest attempt. `folders.journals_of` has the earlier ones too."""
-    return {rank: path for (_, rank), path in sorted(folders.journals_of(folder).items())}
-
-
 class Follower:
     """Whoever reads `run` on another thread holds `lock` meanwhile.
 
@@ -94,7 +89,7 @@ class Follower:
             if self._detail is not None and self._detail.done():
                 self._take_detail(self._detail)
             self._find_journals()
-            is_new = self._find_sockets()
+            is_new = not self._reaches_everyone() and self._find_sockets()
             for feed in self._feeds.values():
                 if not feed.is_over:
                     feed.read()
@@ -221,6 +216,9 @@ class Follower:
         with self._lock:
             self.run.forget(rank)
 
+    def _reaches_everyone(self) -> bool:
+        return 0 < len(self.reachable) == self.run.world_size
+
     def _find_sockets(self) -> bool:
         known = {feed.address.name for feed in self._feeds.values() if feed.address}
         found = live_sockets(self._home.parent, self._home.name, known).get(self._home.name, {})
@@ -233,7 +231,7 @@ class Follower:
     def _find_ports(self) -> bool:
         """Only rank 0's node has the note, and a run folder alone never leads to the network."""
         run = self.run
-        if not run.ranks or len(self.reachable) == run.world_size:
+        if not run.ranks or self._reaches_everyone():
             return False
         near = [p for p in run.ranks if not p.pulse.is_copy]
         if all(time.time() - p.ending().unix_s > _PORTS_OUTLIVE_S and p.is_over for p in near):

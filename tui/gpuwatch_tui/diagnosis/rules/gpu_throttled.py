@@ -37,9 +37,9 @@ def check(case: Case) -> Finding | None:
 
 
 def _loss(sample: GpuSample) -> float:
-    if not sample.sm_clock_mhz or not sample.sm_clock_max_mhz or not throttle_reasons(sample):
+    if not sample.clock_reasons or not sample.sm_clock_mhz or not sample.sm_clock_max_mhz:
         return 0.0
-    speed = min(1.0, sample.sm_clock_mhz / sample.sm_clock_max_mhz)
-    if not throttle_reasons(sample, faults_only=True) and speed >= _USUAL_CLOCK_AT_POWER_CAP:
+    speed = sample.sm_clock_mhz / sample.sm_clock_max_mhz
+    if speed >= 1 or not throttle_reasons(sample, faults_only=speed >= _USUAL_CLOCK_AT_POWER_CAP):
         return 0.0
     return (1 - speed) * (sample.utilization_pct or 0) / 100

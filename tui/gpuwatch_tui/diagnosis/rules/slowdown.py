@@ -15,11 +15,14 @@ def check(case: Case) -> Finding | None:
     window = case.window
     blocks = window.process.steps.blocks.between(-1, window.end_ns)[1:]  # the first is warm-up
     size = -(-len(blocks) // _MOST_BLOCKS) or 1
-    blocks = [reduce(merge_blocks, blocks[at : at + size]) for at in range(0, len(blocks), size)]
-    if (split := _find_shift(blocks)) is None:
+    groups = [blocks[at : at + size] for at in range(0, len(blocks), size)]
+    if (split := _find_shift(_costs(groups))) is None:
         return None
+    blocks = [reduce(merge_blocks, group) for group in groups]
     before, after = blocks[:split], blocks[split:]
     before_s, after_s = _step_s(before), _step_s(after)
+    if after_s <= before_s:  # a smaller batch costs more for each sample
+        return None
     shift = before[-1]
     slow_steps = window.last.steps - max(shift.last_step, window.first.steps)
     lost_s = min(slow_steps * (after_s - before_s), window.seconds * (1 - before_s / after_s))
@@ -42,7 +45,10 @@ def check(case: Case) -> Finding | None:
 
 
 def _training_ns(block: Block) -> int:
-    return sum(spent for phase, spent in block.time_ns.items() if phase not in PAUSES)
+    time_ns = block.time_ns
+    if time_ns.keys().isdisjoint(PAUSES):
+        return sum(time_ns.values())
+    return sum(spent for phase, spent in time_ns.items() if phase not in PAUSES)
 
 
 def _step_s(blocks: list[Block], phase: str | None = None) -> float:
@@ -52,10 +58,18 @@ def _step_s(blocks: list[Block], phase: str | None = None) -> float:
     )
 
 
-def _find_shift(blocks: list[Block]) -> int | None:
-    """Where the time for each unit of work rose and stayed up. A larger batch is no slowdown."""
-    by_work = all(block.work for block in blocks)
-    costs = [_training_ns(block) / (block.work if by_work else block.steps) for block in blocks]
+def _costs(groups: list[list[Block]]) -> list[float]:
+    """The time for each unit of work, so that a larger batch is no slowdown."""
+    work = [sum([block.work for block in group]) for group in groups]
+    if not all(work):
+        work = [sum([block.steps for block in group]) for group in groups]
+    return [sum(map(_training_ns, group)) / done for group, done in zip(groups, work, strict=True)]
+
+
+def _find_shift(costs: list[float]) -> int | None:
+    """Where the cost rose and stayed up."""
+    if not costs or (latest := statistics.median(costs[-3:])) < _SMALLEST_RATIO * min(costs):
+        return None
 
     def misfit(split: int) -> float:
         sides = (costs[:split], costs[split:])
@@ -71,9 +85,4 @@ def _find_shift(blocks: list[Block]) -> int | None:
     before, after = sorted(costs[:split]), sorted(costs[split:])
     # Nearly every block after must be slower than nearly every one before, the latest included.
     slow_before, quick_after = before[-1 - len(before) // 5], after[len(after) // 5]
-    lasts = min(quick_after, statistics.median(costs[-3:])) >= _SMALLEST_RATIO * slow_before
-    return (
-        split
-        if lasts and slow_before and _step_s(blocks[split:]) > _step_s(blocks[:split])
-        else None
-    )
+    return split if min(quick_after, latest) >= _SMALLEST_RATIO * slow_before > 0 else None
