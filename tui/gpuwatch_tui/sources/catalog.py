@@ -19,6 +19,8 @@ from gpuwatch_tui.sources.sampling import Depth
 from gpuwatch_tui.sources.seeking import ends
 
 _RANKS_SAMPLED: Final = 8
+_LONG_OVER_S: Final = 3600.0
+_RECHECK_S: Final = 30.0
 
 
 class Entry(NamedTuple):
@@ -33,19 +35,40 @@ class Entry(NamedTuple):
     aliases: tuple[str, ...] = ()  # ids that were printed earlier, and lead here
 
 
+class _Mark(NamedTuple):
+    """Changes if a run must be read again."""
+
+    changed_ns: int
+    journal_bytes: int = 0
+
+
+class _Seen(NamedTuple):
+    entry: Entry
+    journals: folders.Journals
+    mark: _Mark | None  # when it was read
+
+
 class Catalog:
     def __init__(self, runs: Path | None = None) -> None:
         self.runs = runs or places.runs_folder()
         self.unreadable: dict[Path, str] = {}
         self.parents: list[Entry] = []  # left out of the entries, since they only spawned a run
-        self._seen: dict[str, tuple[int | None, Entry, folders.Journals]] = {}
+        self._seen: dict[str, _Seen] = {}
+        self._rechecked = 0.0
 
     def entries(self) -> list[Entry]:
         """Newest first."""
         sockets = runs_with_sockets(self.runs)
         by_id: dict[str, Entry] = {}
-        for name in sorted(sockets.union(folders.listing(self.runs))):
-            entry = self._entry(name, name in sockets)
+        names = sorted(sockets.union(folders.listing(self.runs)))
+        # A view lists each second, and there may be thousands that are long over.
+        settled = self._long_over() if time.monotonic() - self._rechecked < _RECHECK_S else None
+        if settled is None:
+            self._seen = {name: self._seen[name] for name in names if name in self._seen}
+            self._rechecked, settled = time.monotonic(), {}
+        for name in names:
+            is_live = name in sockets
+            entry = (None if is_live else settled.get(name)) or self._entry(name, is_live)
             # Copies of one run from several nodes each read as the whole of it.
             if entry is not None and (entry.id not in by_id or name == entry.id):
                 by_id[entry.id] = entry
@@ -55,29 +78,32 @@ class Catalog:
         left_out = {entry.id for entry in self.parents}
         return [entry for entry in entries if entry.id not in left_out]
 
+    def _long_over(self) -> dict[str, Entry]:
+        before_s = time.time() - _LONG_OVER_S
+        return {
+            name: entry
+            for name, (entry, _, mark) in self._seen.items()
+            if entry.state != "running" and mark is not None
+            if max(mark.changed_ns / 1e9, entry.started_unix_s + entry.wall_s) < before_s
+        }
+
     def _entry(self, name: str, has_socket: bool) -> Entry | None:
         """A folder changes when a rank joins or restarts. Until then, a few ranks can vouch that a
         large run is still running."""
-        folder = self.runs / name
-        try:
-            changed_ns = folder.stat().st_mtime_ns
-        except OSError:
-            changed_ns = None
-        seen_ns, seen, journals = self._seen.get(name) or (None, None, {})
-        if seen is None or seen_ns != changed_ns or changed_ns is None:
+        folder, seen = self.runs / name, self._seen.get(name)
+        mark = _mark(folder, seen)
+        if seen is None or mark is None or mark != seen.mark:
             journals = _journals(folder)
-        elif seen.state != "running":
-            return seen
-        elif len(journals) > _RANKS_SAMPLED:
+        elif seen.entry.state != "running":
+            return seen.entry
+        elif len(journals := seen.journals) > _RANKS_SAMPLED:
             ranks = sorted({rank for _, rank in journals})[:_RANKS_SAMPLED]
             few = {numbers: path for numbers, path in journals.items() if numbers[1] in ranks}
             if (now := self._read(folder, few, False)) is not None and now.state == "running":
-                steps = max(now.steps, seen.steps)
-                return seen._replace(name=now.name, steps=steps, wall_s=now.wall_s)
+                steps = max(now.steps, seen.entry.steps)
+                return seen.entry._replace(name=now.name, steps=steps, wall_s=now.wall_s)
         if (entry := self._read(folder, journals, has_socket)) is not None:
-            # Timestamps are coarse, so a folder that has just changed may change again unnoticed.
-            is_settled = changed_ns is not None and abs(time.time_ns() - changed_ns) > 1e9
-            self._seen[name] = (changed_ns if is_settled else None, entry, journals)
+            self._seen[name] = _Seen(entry, journals, mark)
         return entry
 
     def summary(self, folder: Path) -> Entry | None:
@@ -155,6 +181,20 @@ class Catalog:
         if not run.ranks:
             raise UsageError(f"{folder} holds no whole record: its journal is empty or damaged")
         return run
+
+
+def _mark(folder: Path, seen: _Seen | None) -> _Mark | None:
+    try:
+        changed_ns = folder.stat().st_mtime_ns
+    except OSError:
+        return None
+    # Timestamps are coarse, so a folder that has just changed may change again unnoticed.
+    if abs(time.time_ns() - changed_ns) <= 1e9:
+        return None
+    # A job on another machine that was given up for its silence may only have been suspended.
+    if seen is not None and seen.entry.state == "killed" and seen.journals:
+        return _Mark(changed_ns, folders.size_of(seen.journals[max(seen.journals)]))
+    return _Mark(changed_ns)
 
 
 def _as_folder(text: str) -> Path:

@@ -1,0 +1,86 @@
+"""A viewer that stays open keeps its list of runs true, and never blames a job for its own delay."""
+
+import contextlib
+import math
+import os
+import time
+
+from gpuwatch.records import frames
+from gpuwatch_tui.sources import catalog, feed, pulse
+from gpuwatch_tui.sources.follower import Follower
+from support.recordings import Recording
+
+STEPPING = """
+    import time, gpuwatch
+    gpuwatch.watch()
+    while True:
+        gpuwatch.step()
+        time.sleep(0.01)
+"""
+
+
+def age(folder, seconds):
+    for path in (folder, *folder.iterdir()):
+        os.utime(path, (time.time() - seconds,) * 2)
+
+
+def states(listing):
+    return [entry.state for entry in listing.entries()]
+
+
+def test_a_suspended_job_on_another_machine_is_running_again_once_it_speaks(box):
+    job = Recording(started_unix_s=time.time() - 600).train(2)
+    folder = job.save(box.runs)
+    age(folder, 590)
+    listing = catalog.Catalog(box.runs)
+    assert states(listing) == states(listing) == states(listing) == ["killed"]
+    written = len(job.frames)
+    with (folder / "rank-0.journal").open("ab") as journal:
+        journal.write(b"".join(map(frames.encode, job.train(2).frames[written:])))
+    assert states(listing) == ["running"]
+
+
+def test_old_runs_are_looked_at_again_only_now_and_then_and_removed_ones_go_at_once(
+    box, monkeypatch
+):
+    monkeypatch.setattr(catalog, "_RECHECK_S", math.inf)
+    kept, removed = (Recording(run_id=c * 10).train(1).finish().save(box.runs) for c in "ab")
+    age(kept, 7200)
+    age(removed, 7200)
+    listing = catalog.Catalog(box.runs)
+    assert states(listing) == ["finished", "finished"]
+    removed.rename(box.folder / "elsewhere")
+    (kept / "rank-0.journal").unlink()
+    Recording(run_id=kept.name).train(1).finish("failed").save(box.runs)
+    assert states(listing) == ["finished"]
+    monkeypatch.setattr(catalog, "_RECHECK_S", 0)
+    assert states(listing) == ["failed"]
+
+
+def test_a_viewer_that_falls_behind_does_not_call_the_job_silent(box, monkeypatch):
+    class Clock:
+        """The viewer loses a minute between reading a rank and taking its pulse."""
+
+        lost_s = 0
+        time = staticmethod(time.time)
+
+        def monotonic(self):
+            return time.monotonic() + self.lost_s
+
+        def monotonic_ns(self):
+            return int(self.monotonic() * 1e9)
+
+    def look_late(self, look=feed.Feed.look):
+        clock.lost_s = 60
+        look(self)
+
+    box.start_python(STEPPING)
+    folder = box.runs / box.wait_for_steps(5)[0]["id"]
+    clock = Clock()
+    monkeypatch.setattr(feed, "time", clock)
+    monkeypatch.setattr(pulse, "time", clock)
+    monkeypatch.setattr(feed.Feed, "look", look_late)
+    with contextlib.closing(Follower(folder)) as follower:
+        follower.poll()
+        assert follower.run.lead.pulse.status == "alive"
+        assert follower.run.lead.overdue_s < 30
