@@ -16,7 +16,7 @@ import gpuwatch
 
 JOBS = Path(__file__).with_name("footprint_jobs.py")
 TRACEML = Path(sys.executable).with_name("traceml")
-T_OF_FIVE = 2.776  # Student's t, for a 95% interval from five pairs of processes
+T_OF_EIGHT = 2.365  # Student's t, for a 95% interval from eight pairs of processes
 BUDGET_MIB = 4
 FLAT_MIB = 4
 
@@ -45,7 +45,7 @@ def slowdown(scale: float) -> Iterator[Row]:
     pairs, _ = run("slowdown", max(2, round(10 * scale)))
     for clock, what in (("wall", "slowdown of a 20 ms step"), ("cpu", "  its CPU, with 2 workers")):
         mean = statistics.mean(pairs[clock])
-        margin = T_OF_FIVE * statistics.stdev(pairs[clock]) / len(pairs[clock]) ** 0.5
+        margin = T_OF_EIGHT * statistics.stdev(pairs[clock]) / len(pairs[clock]) ** 0.5
         row = what, f"{mean:+.2%} ± {margin:.2%} (95%)"
         yield (*row, "under 0.5%", mean < 0.005) if clock == "wall" else row
 

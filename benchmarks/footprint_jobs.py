@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -20,9 +20,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 STEP_S = 0.02
+PADDING_S = 0.019
+PAIRS = 8
 # One system call, without the GIL. It is part of a wake of the hardware thread, and is shown apart.
 PAGE_WALK = "a worker's page walk"
-STEPS_IN_A_TURN = 25
+STEPS_IN_A_TURN = 50  # a second, so that each turn has a wake of every thread
 WARM_UP_S = 9  # the samplers run faster at first
 
 
@@ -63,6 +65,21 @@ def batch_size_for_20_ms():
     return round(256 * STEP_S * 20 / (time.thread_time() - began))
 
 
+def paced_trainer():
+    """A small real step, and 19 ms of CPU in small operators. A shared machine's speed drifts, and
+    differs between processes, by far more than is measured here; a fixed amount of CPU does not."""
+    factor = torch.randn(128, 128)
+
+    @contextmanager
+    def padded(model):
+        yield
+        end = time.thread_time() + PADDING_S
+        while time.thread_time() < end:
+            factor @ factor
+
+    return trainer(16, 8, workers=2, around=padded)
+
+
 def warm_up(train):
     for _ in range(2 * WARM_UP_S):
         train(1)
@@ -75,10 +92,10 @@ def cpu_s_with_workers():
     return time.process_time() + sum(map(time.clock_gettime, clocks))
 
 
-def take_turns(turns, is_watched, batch_size):
+def take_turns(turns, is_watched):
     if is_watched:
         watch()
-    train = trainer(512, batch_size, workers=2)
+    train = paced_trainer()
     warm_up(train)
     turns.send(None)
     while turns.recv():
@@ -89,12 +106,12 @@ def take_turns(turns, is_watched, batch_size):
 
 def slowdown(rounds):
     """A bare fork and a watched one take turns, so that the machine's drift falls on both."""
-    batch_size, forks = batch_size_for_20_ms(), multiprocessing.get_context("fork")
+    forks = multiprocessing.get_context("fork")
     pairs = []
-    for _ in range(5):
+    for _ in range(PAIRS):
         pipes = [forks.Pipe(), forks.Pipe()]
         jobs = [
-            forks.Process(target=take_turns, args=(theirs, is_watched, batch_size))
+            forks.Process(target=take_turns, args=(theirs, is_watched))
             for is_watched, (_, theirs) in enumerate(pipes)
         ]
         for job in jobs:
