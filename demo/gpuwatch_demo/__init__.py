@@ -9,6 +9,6 @@ SCENARIOS = {
     "garbage": "gc.collect() is called on every step",
     "leak": "every batch is kept in a list, so memory grows",
     "hang": "the dataset waits for a lock that is never released",
-    "image-diffusion": "latent diffusion on pictures, in fp32; press p for its operators",
+    "image-diffusion": "latent diffusion on pictures, in fp32; p shows its operators",
     "audio-diffusion": "latent diffusion on mel spectrograms, in fp32; press p too",
 }

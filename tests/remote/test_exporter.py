@@ -113,8 +113,8 @@ def test_jobs_past_the_limit_are_counted_and_not_followed(box, monkeypatch):
     monkeypatch.setattr(jobs, "MOST_JOBS", 2)
     for number in range(3):
         Recording(run_id=f"{number:010}").train(1, forward=10).save(box.runs)
-    followed = jobs.Jobs(Follower)
-    followed.poll(Catalog(box.runs).entries())
+    followed = jobs.Jobs(Follower, Catalog(box.runs).entries)
+    followed.poll()
     assert (len(followed.judge()), followed.left_out) == (2, 1)
 
 

@@ -3,11 +3,15 @@ import sys
 import time
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from gpuwatch.records import frames
 from gpuwatch.records.structs import PHASES
 from gpuwatch_demo import SCENARIOS
+from gpuwatch_tui.cli import main
+from support.box import GPUWATCH
 from support.recordings import Recording
 
 PROJECT = Path(__file__).parents[2]
@@ -92,12 +96,35 @@ def test_a_run_is_found_by_name_id_prefix_or_folder(recorded, tmp_path):
         (["--json"], "goes with --once"),
         (["--on-alert", "true"], "goes with --plain"),
         (["demo", "nothing"], "Try: slow-data"),
+        (["report", "--js"], "--js. See `gpuwatch report --help`."),
+        (["reprot"], "Did you mean `gpuwatch report`?"),
+        (["help", "runs"], "Did you mean `gpuwatch runs --help`?"),
+        (["--json", "report"], "Did you mean `gpuwatch report --json`?"),
+        (["train.py", "--lr", "1"], "Did you mean `gpuwatch run -- python train.py --lr 1`?"),
     ],
 )
-def test_bad_usage_names_its_cause(recorded, arguments, words):
-    result = recorded.gpuwatch(*arguments)
-    assert (result.returncode, result.stdout) == (2, "")
-    assert words in result.stderr and "Traceback" not in result.stderr
+def test_bad_usage_names_its_cause(recorded, capsys, monkeypatch, arguments, words):
+    monkeypatch.setenv("GPUWATCH_DIR", str(recorded.runs))
+    assert main(arguments) == 2
+    printed, said = capsys.readouterr()
+    assert (printed, said.count("\n"), words in said) == ("", 1, True), said
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "said"),
+    [
+        (
+            "report --json >/dev/full",
+            2,
+            "gpuwatch: cannot write to stdout: No space left on device\n",
+        ),
+        ("runs >&-", 0, ""),
+        ("report nothing --json 2>&-", 2, ""),
+    ],
+)
+def test_streams_that_are_full_or_closed(recorded, line, code, said):
+    result = recorded.run("sh", "-c", f'exec "$@" {line}', "sh", *GPUWATCH)
+    assert (result.returncode, result.stdout, result.stderr) == (code, "", said)
 
 
 @pytest.mark.parametrize("command", ["report", "--plain"])
@@ -140,6 +167,19 @@ def test_a_pipe_gets_plain_lines(recorded):
     result = recorded.gpuwatch("exp")
     assert result.returncode == 0 and "\x1b" not in result.stdout
     assert "exp   finished 10s   step 500   400 samples/s" in result.stdout
+
+
+def test_plain_lines_go_on_past_a_run_that_cannot_be_read(box):
+    viewer = box.start(*GPUWATCH, "--plain", "--interval", "0.5")
+    assert "no job" in viewer.stdout.readline()
+    journal = (
+        Recording("newer", started_unix_s=time.time()).train(1).save(box.runs) / "rank-0.journal"
+    )
+    next(line for line in viewer.stdout if "newer" in line)
+    with journal.open("ab") as file, mock.patch.object(frames, "FORMAT", 99):
+        file.write(frames.encode(frames.Frame(99, 99, [])))
+    Recording("sound", "ab12", time.time()).train(1).finish().save(box.runs)
+    assert any("sound   finished" in line for line in viewer.stdout)
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

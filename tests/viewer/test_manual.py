@@ -103,7 +103,3 @@ def test_completion_in_bash(box, typed, offered):
     script = f"""eval "$(gpuwatch completion bash)"; COMP_WORDS=(gpuwatch {typed})
         COMP_CWORD={len(typed.split())}; _gpuwatch || true; echo "${{COMPREPLY[@]}}" """
     assert shell(box, script).strip() == offered
-
-
-def test_a_mistyped_command_gets_a_hint(box):
-    assert "Did you mean `gpuwatch report`?" in box.gpuwatch("reprot").stderr

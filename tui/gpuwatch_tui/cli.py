@@ -5,31 +5,48 @@ import sys
 
 from gpuwatch_tui.commands import table
 from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.outputs.printing import discard_output, tell
 
 
 def main(words: list[str] | None = None) -> int:
     words = sys.argv[1:] if words is None else words
     first = words[0] if words else ""
-    command = table.COMMANDS.get(first, table.VIEW)
-    arguments = table.parser_for(first).parse_args(words if command is table.VIEW else words[1:])
-    module = "remote" if command is table.VIEW and arguments.ssh else command.module
+    is_view = first not in table.COMMANDS
+    # A stream that the shell has closed is None, and print() takes that for stdout.
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     try:
-        return int(table.load(module).run(arguments))
+        arguments = table.parser_for(first).parse_args(words if is_view else words[1:])
+        if is_view:
+            return int(table.load("remote" if arguments.ssh else "view").run(arguments))
+        return int(table.load(table.COMMANDS[first].module).run(arguments))
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
         return 0
     except (UsageError, OSError) as error:
-        from gpuwatch_tui.units import printable
-
-        print(f"gpuwatch: {printable(str(error))}{_near_miss(first)}", file=sys.stderr)
+        meant = _meant(words) if is_view and words else None
+        stop = "" if str(error).endswith(".") else "."
+        tell(f"{error}{stop} Did you mean `gpuwatch {meant}`?" if meant else str(error))
         return 2
 
 
-def _near_miss(word: str) -> str:
-    """A mistyped command is taken for the name of a run."""
+def _meant(words: list[str]) -> str | None:
+    """What is no command is taken for the name of a run."""
     import difflib
+    import shlex
 
-    close = difflib.get_close_matches(word, table.COMMANDS, n=1, cutoff=0.8)
-    return f" Did you mean `gpuwatch {close[0]}`?" if close and close[0] != word else ""
+    first, rest = words[0], words[1:]
+    named = next((word for word in rest if word in table.COMMANDS), None)
+    if first == "help":
+        return f"{named} --help" if named else "--help"
+    if first == "version":
+        return "--version"
+    command = rest if first == "--" else words
+    if any(word.endswith(".py") for word in command) and not command[0].startswith("-"):
+        return "run -- " + "python " * command[0].endswith(".py") + shlex.join(command)
+    if named and first.startswith("-") and "--ssh" not in words:
+        return shlex.join([named, *(word for word in words if word != named)])
+    close = difflib.get_close_matches(first, table.COMMANDS, n=1, cutoff=0.8)
+    return close[0] if close else None

@@ -2,8 +2,7 @@
 
 import os
 import re
-import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,18 +14,9 @@ from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs import phrases
 from gpuwatch_tui.outputs.comparing import answer, document, objects
 from gpuwatch_tui.outputs.documents import markdown, page, text
-from gpuwatch_tui.outputs.files import tell
-from gpuwatch_tui.outputs.printing import print_json, print_lines
+from gpuwatch_tui.outputs.printing import discard_output, print_json, print_lines, tell
+from gpuwatch_tui.outputs.progress import Progress
 from gpuwatch_tui.sources.catalog import Catalog
-
-
-def _percentage(given: str) -> float:
-    try:
-        if 0 <= (value := float(given.removesuffix("%"))) < 100:
-            return value
-    except ValueError:
-        pass
-    raise ArgumentTypeError(f"{given!r} is not a percentage from 0 to under 100, such as 5")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -48,7 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--fail-if-slower",
         metavar="PCT",
-        type=_percentage,
+        type=options.number("a percentage", 0, 99, lambda text: float(text.removesuffix("%"))),
         help="exit with 1 if the verdict is `slower`, by more than PCT%% of the throughput",
     )
     parser.add_argument("--html", metavar="FILE", help="also write a page with charts")
@@ -78,7 +68,7 @@ def run(arguments: Namespace) -> int:
     except BrokenPipeError:
         if not code:  # or `| head` would open the gate
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
     if message:
         tell(message)
     return code
@@ -134,7 +124,8 @@ class _Chooser:
     def trials(self, folders: Sequence[Path]) -> list[Trial]:
         trials = []
         for folder in folders:
-            loaded = self._catalog.open(str(folder))
+            with Progress(f"Reading run {len(self._seen) + 1}") as progress:
+                loaded = self._catalog.open(str(folder), on_progress=progress.show)
             if (identity := (loaded.id, loaded.started_unix_s)) in self._seen:
                 raise UsageError(
                     f"run {loaded.id} is given twice. A name means its newest run; NAME@all means "

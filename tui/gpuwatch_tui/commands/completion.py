@@ -7,6 +7,7 @@ from argparse import REMAINDER, SUPPRESS, Action, ArgumentParser, Namespace
 from gpuwatch_demo import SCENARIOS
 from gpuwatch_tui.commands import table
 from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.outputs.printing import print_lines
 from gpuwatch_tui.sources.catalog import Catalog
 
 # Each hands over the words before the cursor, and keeps the candidates that fit what is typed.
@@ -38,11 +39,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     if arguments.after is not None:
-        print("\n".join(_candidates(arguments.after)))
+        print_lines(_candidates(arguments.after))
     elif arguments.shell is None:
         raise UsageError("name your shell, as in: gpuwatch completion bash")
     else:
-        print(_SCRIPTS[arguments.shell])
+        print_lines(_SCRIPTS[arguments.shell].splitlines())
     return 0
 
 

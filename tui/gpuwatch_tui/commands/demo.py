@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,19 +25,29 @@ _PR_SET_PDEATHSIG = 1
 _PATIENCE_S = 3.0
 
 
-def _positive(text: str) -> int:
-    if text.isdecimal() and int(text) > 0:
-        return int(text)
-    raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
-
-
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("scenario", metavar="SCENARIO", nargs="?", default="slow-data")
+    parser.add_argument(
+        "scenario",
+        metavar="SCENARIO",
+        nargs="?",
+        default="slow-data",
+        help="the fault to show (default: %(default)s)",
+    )
     parser.add_argument("--list", action="store_true", help="list the scenarios")
+    parser.add_argument("--json", action="store_true", help="with --list: print one JSON object")
     parser.add_argument("--fixed", action="store_true", help="run it with its fault mended")
-    parser.add_argument("--batch-size", metavar="N", type=_positive, help="default: the scenario's")
-    parser.add_argument("--seconds", metavar="N", type=_positive, help="train for (default: 600)")
-    options.add_json(parser)
+    parser.add_argument(
+        "--batch-size",
+        metavar="N",
+        type=options.number("a whole number", 1, 1_000_000, int),
+        help="samples in a step (default: the scenario's own)",
+    )
+    parser.add_argument(
+        "--seconds",
+        metavar="N",
+        type=options.number("a whole number", 1, 1_000_000, int),
+        help="how long to train (default: 600)",
+    )
     display.add_arguments(parser)
 
 

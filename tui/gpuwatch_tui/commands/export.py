@@ -1,6 +1,8 @@
 """`gpuwatch export [RUN]`: a run's steps or readings as a table, or its timeline for Perfetto."""
 
 import contextlib
+import os
+import stat
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -10,7 +12,9 @@ from typing import BinaryIO, Final
 from gpuwatch_tui.commands import options
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs.exports import formats, reading, tables, timeline
-from gpuwatch_tui.outputs.files import tell, whole_file
+from gpuwatch_tui.outputs.files import whole_file
+from gpuwatch_tui.outputs.printing import tell, writing_to_stdout
+from gpuwatch_tui.outputs.progress import Progress
 from gpuwatch_tui.sources.catalog import Catalog
 
 _TABLES: Final = {"steps": tables.steps, "samples": tables.samples}
@@ -47,8 +51,18 @@ def run(arguments: Namespace) -> int:
         if output is None and sys.stdout.isatty():
             raise UsageError("Parquet is not text: give --output FILE")
     folder = Catalog().find(arguments.run)
-    with _stdout() if output is None else whole_file(output) as file:
-        journals, notes = reading.read(folder)
+    passes = 3 if chosen == "perfetto" else 2
+    with _stdout() if output is None else whole_file(output) as file, Progress("Exporting") as line:
+        # Rows that go to a terminal, or through a pipe to one, must not be written over.
+        is_quiet = not stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+
+        def show(passes_made: float) -> None:
+            if is_quiet and passes_made >= 1:
+                line.wipe()
+            else:
+                line.show(min(1.0, passes_made / passes))
+
+        journals, notes = reading.read(folder, show)
         if chosen == "perfetto":
             timeline.write(journals, file)
         else:
@@ -60,13 +74,8 @@ def run(arguments: Namespace) -> int:
 
 @contextlib.contextmanager
 def _stdout() -> Iterator[BinaryIO]:
-    try:
-        with open(sys.stdout.fileno(), "wb", closefd=False) as file:
-            yield file
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise UsageError(f"cannot write to stdout: {error.strerror}") from error
+    with writing_to_stdout(), open(sys.stdout.fileno(), "wb", closefd=False) as file:
+        yield file
 
 
 def _format_of(output: str | None) -> str:

@@ -5,7 +5,7 @@ import socket
 import sys
 import threading
 import time
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from socketserver import TCPServer, ThreadingMixIn
 from typing import Final
@@ -14,9 +14,10 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from prometheus_client import CollectorRegistry, Metric, make_wsgi_app
 from prometheus_client.registry import Collector
 
+from gpuwatch_tui.commands import options
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs import prometheus
-from gpuwatch_tui.outputs.printing import print_lines
+from gpuwatch_tui.outputs.printing import print_lines, tell
 from gpuwatch_tui.outputs.prometheus import Sample
 from gpuwatch_tui.sources.catalog import Catalog
 from gpuwatch_tui.sources.follower import Follower
@@ -29,15 +30,12 @@ _ENDED_STAY_S: Final = 300.0  # so that a scrape, and an alert on it, sees how a
 _RUNS_STALE_S: Final = 30.0
 
 
-def _port(text: str) -> int:
-    if not (text.isdecimal() and len(text) < 6 and int(text) < 1 << 16):
-        raise ArgumentTypeError(f"{text!r} is not a port, from 0 to 65535")
-    return int(text)
-
-
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--port", type=_port, default=9555, help="0 takes any that is free (default: 9555)"
+        "--port",
+        type=options.number("a port", 0, 65535, int),
+        default=9555,
+        help="0 takes any that is free (default: %(default)s)",
     )
     parser.add_argument(
         "--address",
@@ -69,11 +67,12 @@ class _Readings(Collector):
         self._machine = list(prometheus.of_machine(self._local.machine))
 
     def follow_runs(self) -> None:
-        catalog, jobs = Catalog(), Jobs(lambda folder: Follower(folder, depth=DETAIL))
+        catalog = Catalog()
+        jobs = Jobs(lambda folder: Follower(folder, depth=DETAIL), catalog.entries)
         ended: dict[Path, tuple[float, list[Sample]]] = {}
         while True:
             catalog.unreadable.clear()
-            jobs.poll(catalog.entries())
+            jobs.poll()
             now = time.monotonic()
             by_id = {}  # a copy of a run's folder must not give the same series twice
             for folder, (job, verdict) in jobs.judge().items():
@@ -112,7 +111,7 @@ class _Server(ThreadingMixIn, WSGIServer):
 
     def handle_error(self, request: object, client_address: object) -> None:
         if not isinstance(error := sys.exc_info()[1], OSError):  # else the client has gone
-            print(f"gpuwatch: a scrape failed: {error!r}", file=sys.stderr)
+            tell(f"a scrape failed: {error!r}")
 
 
 def run(arguments: Namespace) -> int:

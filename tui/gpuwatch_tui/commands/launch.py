@@ -13,7 +13,12 @@ from gpuwatch_tui.errors import UsageError
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "gpuwatch run [--name NAME] -- COMMAND..."
     parser.add_argument("--name", help="what to call the run (default: the script's name)")
-    parser.add_argument("command", metavar="COMMAND", nargs=REMAINDER)
+    parser.add_argument(
+        "command",
+        metavar="COMMAND",
+        nargs=REMAINDER,
+        help="python, torchrun, mpirun, srun, a shell script and so on",
+    )
 
 
 def run(arguments: Namespace) -> int:
@@ -26,10 +31,8 @@ def run(arguments: Namespace) -> int:
     variables = {"PYTHONPATH": os.pathsep.join(paths), settings.LAUNCH_PID: str(os.getpid())}
     if arguments.name:
         variables[settings.LAUNCH_NAME] = arguments.name
-    for number in (
-        signal.SIGPIPE,
-        signal.SIGXFSZ,
-    ):  # Python ignores these, and exec would keep that
+    # Python ignores these, and exec would keep that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, os.environ | variables)

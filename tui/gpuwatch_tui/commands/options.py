@@ -1,13 +1,29 @@
 """The arguments that several commands share."""
 
-from argparse import ArgumentParser
+import contextlib
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
 
 RUN_HELP = "a run's name, the start of its id, or its folder"
 
 
-def add_run(parser: ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", nargs="?", help=f"{RUN_HELP} (default: the newest)")
+def add_run(parser: ArgumentParser, default: str = "the newest") -> None:
+    parser.add_argument("run", metavar="RUN", nargs="?", help=f"{RUN_HELP} (default: {default})")
 
 
 def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def number(
+    what: str, least: float, most: float, parse: Callable[[str], float] = float
+) -> Callable[[str], float]:
+    """The type of an argument. `what` ends the error, as in "a port"."""
+
+    def bounded(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if least <= (value := parse(text)) <= most:
+                return value
+        raise ArgumentTypeError(f"{text!r} is not {what} from {least} to {most}")
+
+    return bounded

@@ -1,38 +1,27 @@
 """`gpuwatch profile [RUN]`: has a running job profile its next steps, and prints the summary."""
 
-import contextlib
-import sys
 import time
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 
 from gpuwatch.records.requests import DEFAULT_PROFILE_STEPS, MAX_PROFILE_STEPS, new_profile_request
-from gpuwatch_tui import units
-from gpuwatch_tui.commands import options
+from gpuwatch_tui.commands import asking, options
 from gpuwatch_tui.diagnosis.verdict import judge_now
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.outputs import phrases, traces
-from gpuwatch_tui.outputs.printing import print_json, print_lines
-from gpuwatch_tui.sources.catalog import Catalog
+from gpuwatch_tui.outputs.printing import print_json, print_lines, tell
 from gpuwatch_tui.sources.follower import Follower
-from gpuwatch_tui.sources.sampling import DETAIL
 
 _LOOK_PERIOD_S = 0.1
 _QUIET_S = 3.0
 
 
-def _steps(text: str) -> int:
-    if text.isdecimal() and 1 <= int(text) <= MAX_PROFILE_STEPS:
-        return int(text)
-    raise ArgumentTypeError(f"{text!r} is not a number of steps from 1 to {MAX_PROFILE_STEPS}")
-
-
 def add_arguments(parser: ArgumentParser) -> None:
-    options.add_run(parser)
+    options.add_run(parser, "the newest that is running")
     parser.add_argument(
         "--steps",
         metavar="N",
-        type=_steps,
+        type=options.number("a number of steps", 1, MAX_PROFILE_STEPS, int),
         default=DEFAULT_PROFILE_STEPS,
         help=f"how many steps to profile (default: {DEFAULT_PROFILE_STEPS})",
     )
@@ -48,17 +37,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    folder = Catalog().find_running(arguments.run)
     request = new_profile_request(arguments.steps, arguments.memory)
-    with contextlib.closing(Follower(folder, depth=DETAIL)) as follower:
-        follower.poll()
+    with asking.running_job(arguments.run) as follower:
         job = follower.run
-        if not job.ranks:
-            raise UsageError(f"{folder} holds no whole record: its journal is empty or damaged")
         if refusal := phrases.cannot_profile(job, judge_now(job), follower.reachable):
-            if job.state != "running" or not follower.reachable:
-                raise UsageError(refusal)
-            _say(refusal)
+            tell(refusal)
             return 1
         ranks = sorted(set(arguments.rank or follower.reachable))
         if absent := [rank for rank in ranks if rank not in follower.reachable]:
@@ -71,13 +54,15 @@ def run(arguments: Namespace) -> int:
         capture = process.captures.get(request.ticket)
         if capture is None or capture.summary is None:
             rank = f" of rank {process.rank}" if job.world_size > 1 else ""
-            _say(f"no profile{rank}: {(capture and capture.reason) or trouble}")
+            tell(f"no profile{rank}: {(capture and capture.reason) or trouble}")
     profiles = [found for process in asked for found in process.profiles(request.ticket)]
     if arguments.json:
         print_json({"traces": [traces.as_object(profile) for profile in profiles]})
     elif profiles:
         print_lines(traces.lines(profiles))
-        print_lines(["", f"For Perfetto, the trace is in {folder}"] * bool(profiles[0].file))
+        print_lines(
+            ["", f"For Perfetto, the trace is in {follower.folder}"] * bool(profiles[0].file)
+        )
     return int(len(profiles) < len(asked))
 
 
@@ -97,9 +82,5 @@ def _wait(follower: Follower, asked: list[Process], ticket: int) -> str | None:
             return "the job ended first. `gpuwatch trace` can read its trace, if that was saved."
         news = phrases.capture_state(pending[0], asked[0])
         if news != said and time.monotonic() > quiet_until:
-            _say(said := news)
+            tell(said := news)
         time.sleep(_LOOK_PERIOD_S)
-
-
-def _say(message: str) -> None:
-    print(f"gpuwatch: {units.printable(message)}", file=sys.stderr)

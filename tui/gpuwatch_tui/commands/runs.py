@@ -1,29 +1,24 @@
 """`gpuwatch runs`: lists the recorded runs, and deletes old ones when asked."""
 
 import shutil
-import sys
 import time
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from gpuwatch_tui import units
 from gpuwatch_tui.commands import options
 from gpuwatch_tui.errors import UsageError
-from gpuwatch_tui.outputs.printing import clipped, print_json, print_lines, table
+from gpuwatch_tui.outputs.phrases import ADD_THE_LINE
+from gpuwatch_tui.outputs.printing import clipped, print_json, print_lines, table, tell
 from gpuwatch_tui.sources.catalog import Catalog, Entry
-
-
-def _days(text: str) -> float:
-    try:
-        if 0 <= (days := float(text)) < float("inf"):
-            return days
-    except ValueError:
-        pass
-    raise ArgumentTypeError(f"{text!r} is not a number of days, such as 30")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--prune", metavar="DAYS", type=_days, help="delete runs that ended more than DAYS ago"
+        "--prune",
+        metavar="DAYS",
+        type=options.number("a number of days", 0, 100_000),
+        help="delete runs that ended more than DAYS ago",
     )
     options.add_json(parser)
 
@@ -32,10 +27,11 @@ def run(arguments: Namespace) -> int:
     catalog = Catalog()
     entries = catalog.entries()
     if arguments.prune is not None:
-        kept = _prune([*entries, *catalog.parents], arguments.prune)
-        entries = [entry for entry in entries if entry in kept]
+        deleted = _prune([*entries, *catalog.parents], arguments.prune)
+        tell(f"deleted {units.count(len(deleted), 'run')}")
+        entries = [entry for entry in entries if entry.folder not in deleted]
     for folder, reason in catalog.unreadable.items():
-        print(units.printable(f"gpuwatch: cannot open {folder}: {reason}"), file=sys.stderr)
+        tell(f"cannot open {folder}: {reason}")
     if arguments.json:
         keys = ("id", "name", "state", "steps", "started_unix_s", "wall_s")
         print_json({"runs": [{key: getattr(entry, key) for key in keys} for entry in entries]})
@@ -43,7 +39,9 @@ def run(arguments: Namespace) -> int:
         header = ("id", "name", "state", "steps", "time", "started")
         print_lines(table([header, *map(_row, entries)], "<<<>><"))
     else:
-        print_lines([f"There are no runs in {catalog.runs}."])
+        print_lines(
+            [f"There are no runs in {catalog.runs}.", f"To record one, add: {ADD_THE_LINE}"]
+        )
     return 0
 
 
@@ -58,10 +56,10 @@ def _row(entry: Entry) -> tuple[str, ...]:
     )
 
 
-def _prune(entries: list[Entry], days: float) -> list[Entry]:
-    """Returns the runs that are left."""
+def _prune(entries: list[Entry], days: float) -> set[Path]:
+    """Returns the folders that it deleted."""
     before_unix_s = time.time() - days * 86_400
-    kept = []
+    deleted = set()
     for entry in entries:
         # A folder with another name is one that the user put there.
         is_ours = entry.folder.name == entry.id and not entry.folder.is_symlink()
@@ -74,7 +72,5 @@ def _prune(entries: list[Entry], days: float) -> list[Entry]:
                 shutil.rmtree(entry.folder)
             except OSError as error:
                 raise UsageError(f"cannot delete {entry.folder}: {error.strerror}") from error
-        else:
-            kept.append(entry)
-    print(f"gpuwatch: deleted {units.count(len(entries) - len(kept), 'run')}", file=sys.stderr)
-    return kept
+            deleted.add(entry.folder)
+    return deleted

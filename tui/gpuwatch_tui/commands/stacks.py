@@ -1,39 +1,26 @@
 """`gpuwatch stacks [RUN]`: asks a running job where each of its threads and workers is."""
 
-import contextlib
 import time
 from argparse import ArgumentParser, Namespace
 
 from gpuwatch.records.requests import SendStacks
 from gpuwatch.records.structs import Stacks
-from gpuwatch_tui.commands import options
-from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.commands import asking, options
 from gpuwatch_tui.outputs import objects, phrases
-from gpuwatch_tui.outputs.printing import print_json, print_lines
-from gpuwatch_tui.sources.catalog import Catalog
+from gpuwatch_tui.outputs.printing import print_json, print_lines, wrapped
 from gpuwatch_tui.sources.follower import Follower
-from gpuwatch_tui.sources.sampling import DETAIL
 
 _PATIENCE_S = 3.0
 _SILENT = "no answer: it is stopped, or a call is holding the GIL. py-spy dump can still look"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.add_run(parser)
+    options.add_run(parser, "the newest that is running")
     options.add_json(parser)
 
 
 def run(arguments: Namespace) -> int:
-    folder = Catalog().find_running(arguments.run)
-    with contextlib.closing(Follower(folder, depth=DETAIL)) as follower:
-        follower.poll()
-        job = follower.run
-        if not job.ranks:
-            raise UsageError(f"{folder} holds no whole record: its journal is empty or damaged")
-        if job.state != "running":
-            raise UsageError(f"{job.name} is {job.state}. `gpuwatch report` shows how it ended.")
-        if not follower.reachable:
-            raise UsageError(f"{job.name} has no socket on this machine: ask on the job's own")
+    with asking.running_job(arguments.run) as follower:
         answers = _ask(follower)
     if arguments.json:
         print_json({"ranks": [_as_object(rank, answer) for rank, answer in answers.items()]})
@@ -44,7 +31,7 @@ def run(arguments: Namespace) -> int:
                 first, *frames = phrases.stack_lines(stack)
                 print_lines([title + first, *frames, ""])
             if answer is None:
-                print_lines([title + _SILENT])
+                print_lines(wrapped(title + _SILENT))
     return 0 if all(answers.values()) else 1
 
 

@@ -1,10 +1,10 @@
 """`gpuwatch _stream`: what `gpuwatch --ssh` runs on the host."""
 
 import os
-import sys
 from argparse import ArgumentParser, Namespace
 
 from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.outputs.printing import tell
 from gpuwatch_tui.remote.messages import GarbledError
 from gpuwatch_tui.remote.streaming import Streamer
 
@@ -22,6 +22,6 @@ def run(arguments: Namespace) -> int:
     try:
         streamer.serve(0)
     except GarbledError as error:
-        print(f"gpuwatch: the viewer's stream is garbled: {error}", file=sys.stderr, flush=True)
+        tell(f"the viewer's stream is garbled: {error}")
         code = 2
     os._exit(code)  # an orderly exit would flush into a link that may take nothing more

@@ -3,7 +3,9 @@
 import argparse
 import importlib
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
+
+from gpuwatch_tui.errors import UsageError
 
 
 class Command(NamedTuple):
@@ -77,16 +79,25 @@ commands:
 )
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message.removeprefix('argument ')}. See `{self.prog} --help`.")
+
+
 def load(module: str) -> ModuleType:
     return importlib.import_module(f"{__package__}.{module}")
+
+
+def _sentence(phrase: str) -> str:
+    return f"{phrase[:1].upper()}{phrase[1:]}."
 
 
 def parser_for(first_word: str) -> argparse.ArgumentParser:
     # Not argparse's subcommands, which cannot share the first word with an optional RUN.
     command = COMMANDS.get(first_word, VIEW)
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         "gpuwatch" if command is VIEW else f"gpuwatch {first_word}",
-        description=command.does,
+        description=command.does if command is VIEW else _sentence(command.does),
         epilog="\n".join(["examples:", *(f"  gpuwatch {e}".rstrip() for e in command.examples)]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,  # or a new flag could break a script that abbreviates an old one

@@ -10,7 +10,7 @@ from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.machine import Machine
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.outputs import objects
-from gpuwatch_tui.outputs.printing import json_text
+from gpuwatch_tui.outputs.printing import json_text, tell
 
 _PATIENCE_S = 60
 
@@ -47,10 +47,10 @@ class Alerts:
                 timeout=_PATIENCE_S,
             ).returncode
         except (OSError, subprocess.TimeoutExpired) as error:
-            print(f"gpuwatch: the alert command failed: {error}", file=sys.stderr)
+            tell(f"the alert command failed: {error}")
         else:
             if code:
-                print(f"gpuwatch: the alert command exited with {code}", file=sys.stderr)
+                tell(f"the alert command exited with {code}")
 
 
 def _troubles(

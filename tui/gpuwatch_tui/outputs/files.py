@@ -13,7 +13,6 @@ from typing import BinaryIO
 
 from gpuwatch.records import places
 from gpuwatch_tui.errors import UsageError
-from gpuwatch_tui.units import printable
 
 
 @contextlib.contextmanager
@@ -58,8 +57,3 @@ def _replacing(target: Path) -> Iterator[BinaryIO]:
     finally:
         signal.signal(signal.SIGTERM, earlier)
         partial.unlink(missing_ok=True)
-
-
-def tell(message: str) -> None:
-    """On stderr, so that stdout holds the result alone."""
-    print(f"gpuwatch: {printable(message)}", file=sys.stderr)

@@ -1,12 +1,14 @@
-"""Writes to stdout: only harmless text, and only what its encoding can carry."""
+"""Writes to stdout and stderr: only harmless text, and only what its encoding can carry."""
 
+import contextlib
 import json
 import os
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
+from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.units import printable
 
 SCHEMA: Final = 1
@@ -38,8 +40,35 @@ def print_lines(lines: Iterable[str]) -> None:
     text = "".join(printable(line).rstrip() + "\n" for line in lines)
     if not can_draw_unicode():
         text = text.translate(ASCII).encode("ascii", "replace").decode()
-    sys.stdout.write(text)
-    sys.stdout.flush()
+    with writing_to_stdout():
+        print(text, end="", flush=True)
+
+
+@contextlib.contextmanager
+def writing_to_stdout() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        discard_output()
+        raise UsageError(f"cannot write to stdout: {error.strerror}") from error
+
+
+def discard_output() -> None:
+    """Once stdout has failed. Python would try it again as it exits, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def tell(message: str) -> None:
+    """On stderr, so that stdout holds the result alone. In a log it is always one line."""
+    line = f"gpuwatch: {printable(message)}"
+    print("\n".join(unbroken(line)) if sys.stderr.isatty() else line, file=sys.stderr, flush=True)
+
+
+def unbroken(sentence: str) -> list[str]:
+    """Wrapped, but never inside a link or a path."""
+    return textwrap.wrap(sentence, WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
 def json_text(result: dict[str, Any], indent: int | None = None) -> str:
@@ -47,7 +76,8 @@ def json_text(result: dict[str, Any], indent: int | None = None) -> str:
 
 
 def print_json(result: dict[str, Any]) -> None:
-    print(json_text(result, indent=2), flush=True)
+    with writing_to_stdout():
+        print(json_text(result, indent=2), flush=True)
 
 
 def wrapped(text: str, first: str = "", rest: str | None = None, width: int = WIDTH) -> list[str]:

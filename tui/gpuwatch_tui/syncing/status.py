@@ -1,12 +1,11 @@
 """How a W&B run is doing, in words: a run of ours, or the script's own."""
 
-import textwrap
 from typing import Literal
 
 import msgspec
 
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.outputs.printing import WIDTH
+from gpuwatch_tui.outputs.printing import unbroken
 
 State = Literal[
     "waiting",
@@ -74,5 +73,4 @@ def own_link(run: Run) -> str | None:
 
 
 def lines(sentence: str) -> list[str]:
-    """Never cuts a link or a path."""
-    return textwrap.wrap(sentence, WIDTH, break_long_words=False, break_on_hyphens=False)
+    return unbroken(sentence)

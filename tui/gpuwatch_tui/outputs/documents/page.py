@@ -7,7 +7,8 @@ from typing import Final
 from gpuwatch import __version__
 from gpuwatch_tui.outputs.documents import blocks, charts
 from gpuwatch_tui.outputs.documents.charts import escaped
-from gpuwatch_tui.outputs.files import tell, whole_file
+from gpuwatch_tui.outputs.files import whole_file
+from gpuwatch_tui.outputs.printing import tell
 
 _MARKS: Final = {"good": "✓ ", "bad": "▲ ", "warning": "", "plain": ""}
 _LONG_CELL: Final = 32

@@ -1,15 +1,15 @@
 """Reads one journal record by record. The model is no use here, since it thins a long history."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gpuwatch.records.frames import Frame, NewerFormatError
-from gpuwatch.records.journal import JournalReader
 from gpuwatch.records.structs import RECOUNT, AnyRecord, Progress, Start, Steps
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.sources import folders
+from gpuwatch_tui.sources.sampling import SamplingReader
 
 
 class Row(NamedTuple):
@@ -26,13 +26,14 @@ class Journal:
     """A first pass learns what only the end can tell. Later passes stop where that one did, even if
     the job is still writing."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, on_read: Callable[[int], None]) -> None:
         self.start: Start | None = None
         self.last: Progress | None = None
         self.phases: dict[str, None] = {}
         self.damaged = 0
         self.is_thinned = False
         self._path = path
+        self._on_read = on_read
         self._length: int | None = None
         self._void_rows = 0
         length = rows = 0
@@ -52,7 +53,7 @@ class Journal:
         self._length = length
 
     def records(self) -> Iterator[AnyRecord]:
-        reader = JournalReader(self._path)
+        reader = SamplingReader(self._path, None, self._on_read)  # with no share, it reads all
         try:
             yield from itertools.islice(_each_once(reader.new_frames()), self._length)
         except NewerFormatError as error:
@@ -102,11 +103,20 @@ def _each_once(frames: Iterator[Frame]) -> Iterator[AnyRecord]:
 Started = list[tuple[Start, Journal]]
 
 
-def read(folder: Path) -> tuple[Started, list[str]]:
-    """The run's journals, and what a reader of their rows should know."""
-    own = folders.journals_in(folder)
-    paths = folders.merge(own, folders.from_other_nodes(folder, own))
-    every = [Journal(path) for _, path in sorted(paths.items())]
+def read(
+    folder: Path, on_progress: Callable[[float], None] = lambda _: None
+) -> tuple[Started, list[str]]:
+    """The run's journals, and what a reader of their rows should know. `on_progress` hears how
+    many times over they have been read, now and as their rows are."""
+    paths = folders.journals_of(folder)
+    total_bytes, read_bytes = max(1, sum(map(folders.size_of, paths.values()))), 0
+
+    def count(more_bytes: int) -> None:
+        nonlocal read_bytes
+        read_bytes += more_bytes
+        on_progress(read_bytes / total_bytes)
+
+    every = [Journal(path, count) for _, path in sorted(paths.items())]
     if not every:
         raise UsageError(f"{folder} holds no journal, and an export is made from those")
     started = [(journal.start, journal) for journal in every if journal.start is not None]
