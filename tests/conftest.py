@@ -12,6 +12,9 @@ from support.box import Box
 
 TESTS = Path(__file__).parent
 
+# Each of a thousand processes would compile the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 settings.register_profile("steady", derandomize=True, deadline=None, database=None)
 settings.load_profile("steady")
 

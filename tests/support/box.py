@@ -17,7 +17,7 @@ from support.terminal import Terminal
 
 GPUWATCH = [sys.executable, "-m", "gpuwatch_tui"]
 TORCH_PRELUDE = """\
-import gc, os, sys, time, threading
+import atexit, gc, os, sys, time, threading; atexit.register(gc.freeze)  # for a quick exit
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset

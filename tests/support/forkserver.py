@@ -1,5 +1,7 @@
 """Imports torch once, then runs each script that it is given in a fork, to save seconds a test."""
 
+import atexit
+import gc
 import json
 import os
 import runpy
@@ -9,6 +11,7 @@ import torch
 import torch._dynamo  # every optimizer imports it
 
 torch.set_num_threads(1)
+atexit.register(gc.freeze)  # runs last, and spares each exit a walk through all of torch
 
 while line := sys.stdin.readline():
     request = json.loads(line)
