@@ -7,6 +7,7 @@ from typing import Final
 
 from msgspec.structs import replace as replace_field
 
+from gpuwatch.records.patience import SHORTEST_S
 from gpuwatch.records.structs import Place
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Finding, where, whereabouts
@@ -71,7 +72,7 @@ def _has_ended(window: Window) -> bool:
 
 def _was_stuck(window: Window) -> bool:
     """When it was killed. Then its stack says more than its end does."""
-    return window.process.state == "killed" and window.last.quiet_ns >= hang.SHORTEST_S * 1e9 / 2
+    return window.process.state == "killed" and window.last.quiet_ns >= SHORTEST_S * 1e9 / 2
 
 
 def _places(window: Window) -> list[Place]:
@@ -81,7 +82,7 @@ def _places(window: Window) -> list[Place]:
 def _position(window: Window) -> object:
     if _has_ended(window):
         return window.process.state
-    if window.process.overdue_s >= hang.SHORTEST_S and window.process.state == "running":
+    if window.process.overdue_s >= SHORTEST_S and window.process.state == "running":
         return "silent"
     own = tuple((place.function, place.line) for place in _places(window) if not place.library)
     return own, _waits_for_peers(window), window.last.fetching

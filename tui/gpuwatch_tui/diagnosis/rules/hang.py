@@ -1,21 +1,17 @@
-from gpuwatch.records.goals import GRAPH, IDLE
-from gpuwatch.records.structs import PHASES, Place, Progress, Stack
+from gpuwatch.records import patience
+from gpuwatch.records.goals import IDLE
+from gpuwatch.records.patience import SHORTEST_S
+from gpuwatch.records.structs import Place, Progress, Stack
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Case, Finding, where
 from gpuwatch_tui.model.window import Window
-
-SHORTEST_S = 5.0
-_USUAL_STEPS = 10
-# These are slow by nature and show no progress, so they are called by their name until then.
-_LONG_WORK_S = 30 * 60.0
-_LONG_WORK = ("startup", "compile", "checkpoint", "eval")
 
 
 def check(case: Case) -> Finding | None:
     window, process, now = case.window, case.window.process, case.window.last
     if window.is_latest and process.state in ("finished", "failed"):
         return None
-    limit_s = max(SHORTEST_S, _USUAL_STEPS * (process.steps.usual_ns or 0) / 1e9)
+    limit_s = patience.limit_s(process.steps.usual_ns)
     is_live = window.is_latest and process.state == "running"
     silent_s = process.overdue_s if is_live else 0.0
     if process.pulse.status == "stopped" and silent_s >= SHORTEST_S:
@@ -28,7 +24,7 @@ def check(case: Case) -> Finding | None:
         return None
     stacks = stacks_of(window)
     quiet_s = now.quiet_ns / 1e9 + silent_s
-    if quiet_s < (_LONG_WORK_S if _is_long_work(now, stacks, case) else limit_s):
+    if quiet_s < (patience.LONG_WORK_S if _is_long_work(now, stacks, case) else limit_s):
         return None
     place = blamed_place(window)
     doing = " waiting for a batch" if now.fetching else ""
@@ -72,28 +68,10 @@ def suspicion(window: Window) -> int:
 
 def _is_long_work(now: Progress, stacks: list[Stack], case: Case) -> bool:
     if now.fetching:
-        # Before a worker has begun on a batch, it is still importing the script.
-        waits_for_worker = any(p.function == "_try_get_data" for s in stacks[:1] for p in s.places)
-        starts_workers = any(p.function == "_get_iterator" for s in stacks[:1] for p in s.places)
-        has_workers = any(stack.in_worker for stack in stacks)
-        return starts_workers or (
-            waits_for_worker and not has_workers and not _sampling_is_off(case)
-        )
+        return patience.is_starting_workers(stacks, "the socket" not in case.window.process.off)
     # While one rank saves or validates, the others wait for it.
     doing = [peer.last for peer in case.peers if peer.process.state == "running"]
-    return any(map(_is_slow_by_nature, (now, *doing)))
-
-
-def _is_slow_by_nature(now: Progress) -> bool:
-    # A profiled step moves as any other does; starting and stopping the profiler are spans.
-    is_span = now.activity not in (*PHASES, GRAPH) or (
-        now.activity == "profiling" and now.activity_ns > 0
-    )
-    return is_span or now.activity in _LONG_WORK or not now.steps
-
-
-def _sampling_is_off(case: Case) -> bool:
-    return "the socket" in case.window.process.off
+    return any(map(patience.is_slow_by_nature, (now, *doing)))
 
 
 def stacks_of(window: Window) -> list[Stack]:
