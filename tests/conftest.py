@@ -25,7 +25,7 @@ def pytest_addoption(parser):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("system") and not item.config.getoption("--system"):
-        pytest.skip("it needs other programs or network namespaces: run make test-all")
+        pytest.skip("it is long, or needs other programs: run make test-system")
 
 
 @pytest.fixture(scope="session")

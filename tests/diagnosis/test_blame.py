@@ -113,7 +113,10 @@ def test_the_cause_and_the_line(box, fault):
     assert sum(report["time_s"].values()) == pytest.approx(report["wall_s"], rel=1e-6)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    "method",
+    ["fork", *(pytest.param(m, marks=pytest.mark.system) for m in ("spawn", "forkserver"))],
+)
 def test_the_workers_line_is_named_and_blocked_reads_are_told(box, method):
     script = f"""
         def read():

@@ -18,7 +18,14 @@ STUCK = """
 STEPS = "import gpuwatch\ngpuwatch.watch()\nfor _ in range(9): gpuwatch.step()\n"
 
 
-@pytest.mark.parametrize(("workers", "index"), [(0, 20), (2, 21), (1, 0)])
+@pytest.mark.parametrize(
+    ("workers", "index"),
+    [
+        (2, 21),
+        pytest.param(0, 20, marks=pytest.mark.system),
+        pytest.param(1, 0, marks=pytest.mark.system),
+    ],
+)
 def test_a_stuck_getitem_is_reported_with_its_line_live_on_request_and_after_a_kill(
     box, workers, index
 ):
