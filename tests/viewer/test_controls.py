@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 import time
 
 import pytest
@@ -12,6 +13,8 @@ from gpuwatch_tui.screens.pacing import Pacer
 from gpuwatch_tui.sources.local import send_signal
 from support import hosts
 from support.box import wait_for
+
+NO_SUCH_PID = 2**22 + 1
 
 
 @pytest.fixture
@@ -25,7 +28,7 @@ def sleepers(box, driver):
 
 def wait_for_order(terminal, *seconds):
     def listed():
-        return re.findall(r"% +sleep (\d+)", terminal.read()) == list(map(str, seconds))
+        return re.findall(r"(?:%|–|\ds) +sleep (\d+)", terminal.read()) == list(map(str, seconds))
 
     wait_for(listed, f"the order {seconds}")
 
@@ -71,10 +74,32 @@ def test_over_ssh_gpus_can_be_chosen_and_no_local_pid_is_signalled(box, sleepers
     terminal = box.terminal("--ssh", "a", "--gpus", "1")
     wait_for_order(terminal, 902)
     terminal.press("6jKy")
-    terminal.wait_for("902.5", "I interrupt")
+    assert re.search(r"%( +–){3} +sleep 902", terminal.wait_for("902.5", "I interrupt"))
     terminal.press("K")
     terminal.wait_for("Only your own processes, running on this machine")
     assert sleepers[1].poll() is None
+
+
+def test_each_process_has_its_cpu_memory_and_age_and_the_unknown_sorts_last(box, driver):
+    began = time.monotonic()
+    idle = box.start("sleep", "901")
+    busy = box.start(sys.executable, "-c", "held = b'x' * (200 << 20)\nwhile True: pass")
+    driver(GPUS=1, PROCS=f"0:{NO_SUCH_PID}:1,0:{idle.pid}:1,0:{busy.pid}:1")
+    terminal = box.terminal(size=(100, 12))
+
+    def figures():
+        rows = [line.split() for line in terminal.read().splitlines() if " 1.0 MiB " in line]
+        return {int(row[1]): " ".join(row[6:]) for row in rows}
+
+    terminal.press("6")
+    in_use = r"[1-9]\d*% 2\d\d MiB (\d+m)?(\d+)s python"
+    found = wait_for(lambda: re.match(in_use, figures().get(busy.pid, "")), "the busy process")
+    assert found[1] or int(found[2]) <= time.monotonic() - began + 1
+    assert figures()[idle.pid].startswith("0% ") and figures()[NO_SUCH_PID].startswith("– – – not")
+    terminal.click("RAM")
+    wait_for(lambda: list(figures()) == [busy.pid, idle.pid, NO_SUCH_PID], "the largest first")
+    terminal.press("r")
+    wait_for(lambda: list(figures()) == [idle.pid, busy.pid, NO_SUCH_PID], "the smallest first")
 
 
 def test_a_later_process_with_the_same_pid_is_not_signalled(box):
@@ -90,8 +115,13 @@ def test_gpus_chooses_what_the_view_and_a_snapshot_show(box, driver):
     driver(GPUS=8)
     assert [gpu["index"] for gpu in box.json("--once", "--gpus", "0, 5-6")["gpus"]] == [0, 5, 6]
     assert "the last is 7" in box.gpuwatch("--once", "--gpus", "9").stdout
-    screen = box.terminal("--gpus", "2,7", "--interval", "30").wait_for("33%", "88%", "every 30 s")
-    assert "11%" not in screen
+    terminal = box.terminal("--gpus", "2,7", "--interval", "3600")
+    assert "11%" not in terminal.wait_for("33%", "88%", "every 3600 s")
+    terminal.press("i")
+    terminal.wait_for("every 1 s")
+    for load in (47, 59):  # the first may come with the frame that follows any key
+        driver(GPUS=8, UTIL=load)
+        terminal.wait_for(f" {load}% ")
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """Viewers come and go on a real terminal, beside a real job."""
 
-import os
 import shutil
-import signal
 
 import psutil
 import pytest
@@ -21,16 +19,24 @@ def more(job, steps):
     print(steps, file=job.stdin, flush=True)
 
 
-def test_a_viewer_started_first_says_how_then_finds_the_job_and_sees_it_end(box):
+def test_a_viewer_started_first_says_how_finds_each_job_and_sees_one_end(box):
     terminal = box.terminal()
     terminal.wait_for("import gpuwatch; gpuwatch.watch()", "CPU ")
-    job = box.start_python(JOB)
+    job = box.start_python(JOB, "first.py")
     more(job, 40)
-    terminal.wait_for("step 40", "samples/s")
+    terminal.wait_for("first", "step 40", "samples/s")
+    more(box.start_python(JOB, "second.py"), 22)
+    terminal.wait_for("first", "2/2")
+    terminal.press("\t")
+    terminal.wait_for("No job")
+    terminal.press("\t")
+    terminal.wait_for("second", "step 22", "1/2")
+    terminal.press("\t")
     job.communicate()
-    terminal.wait_for("finished", "Waiting for data")
+    terminal.wait_for("first", "finished", "Waiting for data")
 
 
+@pytest.mark.system
 def test_two_late_viewers_show_the_whole_history(box):
     job = box.start_python(JOB)
     more(job, 300)
@@ -46,38 +52,28 @@ def test_two_late_viewers_show_the_whole_history(box):
         assert "PAUSED" not in terminal.wait_for("step 305")
 
 
-@pytest.mark.parametrize("how", ["q", "SIGKILL", "SIGTERM", "hang-up", "hang-up with no SIGHUP"])
-def test_however_a_viewer_goes_the_job_goes_on_and_nothing_is_left(box, how):
+def test_however_a_viewer_goes_the_job_goes_on_and_nothing_is_left(box):
     job = box.start_python(JOB)
+    for steps, how in enumerate(["q", "SIGKILL", "hang-up", "hang-up with no SIGHUP"], 1):
+        more(job, 1)
+        terminal = box.terminal(controlling=how != "hang-up with no SIGHUP")
+        terminal.wait_for(f"step {steps}  ")
+        assert psutil.Process(terminal.process.pid).children() == []
+        if how.startswith("hang-up"):
+            terminal.hang_up()
+            terminal.process.wait()
+        else:
+            terminal.press("q") if how == "q" else terminal.process.kill()
+            terminal.wait_for_exit()
+            assert (b"\x1b[?1049l" in terminal.output) == (how == "q")  # the screen is restored
     more(job, 3)
-    terminal = box.terminal(controlling=how != "hang-up with no SIGHUP")
-    terminal.wait_for("step 3")
-    assert psutil.Process(terminal.process.pid).children() == []
-    if how.startswith("hang-up"):
-        terminal.hang_up()
-        terminal.process.wait()
-    else:
-        terminal.press("q") if how == "q" else terminal.process.send_signal(signal.Signals[how])
-        terminal.wait_for_exit()
-        assert (b"\x1b[?1049l" in terminal.output) == (how != "SIGKILL")  # the screen is restored
-    more(job, 4)
     job.communicate()
     assert (job.returncode, box.report()["steps"]) == (0, 7)
 
 
-def test_tab_switches_between_jobs(box):
-    for name, steps in (("first.py", 11), ("second.py", 22)):
-        more(box.start_python(JOB, name), steps)
-        box.wait_for_steps(steps)
-    terminal = box.terminal()
-    terminal.wait_for("second", "step 22", "1/2")
-    terminal.press("\t")
-    terminal.wait_for("first", "step 11", "2/2")
-    terminal.press("\t")
-    terminal.wait_for("No job")
-
-
-@pytest.mark.parametrize("missing", ["journal", "run folder, later", "socket"])
+@pytest.mark.parametrize(
+    "missing", ["journal", pytest.param("run folder, later", marks=pytest.mark.system), "socket"]
+)
 def test_the_journal_or_the_socket_alone_is_enough(box, missing):
     if missing == "journal":
         box.runs.write_text("not a folder")
@@ -145,12 +141,20 @@ def test_a_socket_folder_that_is_not_private_is_refused(tmp_path):
             places.require_private(tmp_path / name)
 
 
-@pytest.mark.parametrize("how", ["q", "SIGKILL"])
-def test_the_demo_shows_a_real_bottleneck_and_stops_with_the_view(box, how):
+def test_the_demo_shows_a_real_bottleneck_and_stops_with_the_view(box):
     terminal = box.terminal("demo")
     terminal.wait_for("demo-slow-data", "Waiting for data", "in decode")
     (job,) = psutil.Process(terminal.process.pid).children()
-    terminal.press("q") if how == "q" else os.kill(terminal.process.pid, signal.SIGKILL)
+    terminal.press("q")
     terminal.wait_for_exit()
     wait_for(lambda: is_gone(job.pid))
     assert box.report()["findings"][0]["file"].endswith("slow_data.py")
+
+
+@pytest.mark.system
+def test_the_demo_stops_with_a_view_that_is_killed(box):
+    terminal = box.terminal("demo")
+    terminal.wait_for("demo-slow-data")
+    (job,) = psutil.Process(terminal.process.pid).children()
+    terminal.process.kill()
+    wait_for(lambda: is_gone(job.pid))

@@ -8,7 +8,9 @@ import pyte
 import pytest
 from msgspec.structs import replace
 
-from gpuwatch.records.structs import GpuProcess, Place, Scalars, Site
+from gpuwatch.records.frames import Frame
+from gpuwatch.records.goals import Goal
+from gpuwatch.records.structs import GpuProcess, Place, Scalars, Site, Stack, Stacks
 from gpuwatch_tui.diagnosis.verdict import judge_now
 from gpuwatch_tui.screens.pages import Pages
 from gpuwatch_tui.sources.catalog import Catalog
@@ -45,6 +47,36 @@ def screens(folder, size, keys):
     return list(map(text_of, frames(folder, size, keys)))
 
 
+def pages_of(run):
+    watcher = Watcher(catalog=None)
+    watcher._run, watcher.verdict, watcher.is_pinned = run, judge_now(run), True
+    return Pages(watcher)
+
+
+def after(pages, key, size=(80, 24)):
+    pages.press(key, key if len(key) == 1 else None)
+    return text_of(pages.draw(*size))
+
+
+def job_that_is(state, gpus=0):
+    recording = Recording()
+    recording.gpus = [recording.gpu(index) for index in range(gpus)]
+    recording.sampled("startup", 3000)
+    recording.wait(3000)
+    recording.beat()
+    if state != "starting":
+        recording.add(Goal(recording.now_ns, 5000, 5000))
+        recording.train(5, lambda _: recording.sampled("forward", 90, 7, "model"), forward=93)
+    if state == "stuck":
+        for _ in range(90):
+            recording.wait(1000)
+            recording.beat()
+        stack = Stack("training thread", [Place("/code/train.py", 88, "main")])
+        tick, quiet = len(recording.frames) + 1, replace(recording.progress(), quiet_ns=90 * 10**9)
+        recording.process.apply(Frame(tick, tick, [quiet, Stacks(recording.now_ns, [stack])]))
+    return recording.finish("failed", "CUDA out of memory") if state == "failed" else recording
+
+
 def input_bound(gpus, name="resnet"):
     recording = Recording(name)
     recording.gpus = [recording.gpu(index, utilization_pct=30 + index) for index in range(gpus)]
@@ -73,22 +105,47 @@ def test_eight_gpus_fit_at_80_by_24_under_the_finding(tmp_path):
     assert "…" not in screen
 
 
-@pytest.mark.parametrize("size", [(7, 40), (20, 5), (50, 12), (80, 24), (120, 40), (200, 55)])
 @pytest.mark.parametrize("gpus", [0, 1, 16])
-def test_every_page_fills_every_size_exactly(tmp_path, size, gpus):
-    for screen in screens(input_bound(gpus).save(tmp_path), size, [*PAGES, "left", *PAGES]):
-        assert [len(line) for line in screen.splitlines()] == [size[0]] * size[1]
-        assert "q quit" in screen or size[0] < 20
+@pytest.mark.parametrize("state", ["starting", "training", "stuck", "failed"])
+def test_every_page_fills_every_size_exactly(state, gpus):
+    pages = pages_of(job_that_is(state, gpus).run)
+    for size in [(7, 40), (20, 5), (50, 12), (80, 24), (120, 40), (200, 55)]:
+        for key in [*PAGES, "left", *PAGES, "end"]:
+            lines = after(pages, key, size).splitlines()
+            assert [len(line) for line in lines] == [size[0]] * size[1]
+            assert "q quit" in lines[-1] or size[0] < 20
+            if size[0] >= 80:
+                assert sum(not line.strip() for line in lines) < size[1] * 0.45, "\n".join(lines)
+                assert "…" not in "".join(lines)
 
 
-@pytest.mark.parametrize("size", [(80, 24), (120, 40)])
-def test_sixteen_gpus_all_show_and_leave_room_for_the_chart(tmp_path, size):
-    (screen,) = screens(input_bound(16).save(tmp_path), size, ["1"])
-    assert all(re.search(rf" {index} .* {30 + index}% ", screen) for index in range(16))
-    assert screen.count("│") >= 2 and "…" not in screen
+def test_a_stuck_job_has_no_time_left_and_each_rank_says_where_it_is():
+    assert " left" in after(pages_of(job_that_is("training").run), "1")
+    pages = pages_of(job_that_is("stuck").run)
+    assert "Stuck for" in after(pages, "1") and " left" not in after(pages, "1")
+    assert re.search(r"0 node-1 +50  stuck  in other, at train.py:88 in main", after(pages, "3"))
 
 
-def test_many_ranks_share_an_event_and_show_their_least_busy_gpus(tmp_path):
+def test_a_failed_job_is_not_called_healthy_and_start_up_is_no_part_of_its_lines():
+    screen = after(pages_of(job_that_is("failed").run), "enter")
+    assert "out of memory" in screen and "Healthy" not in screen
+    assert re.search(r"~100%  forward +dataset.py:7", screen) and "startup" not in screen
+
+
+def test_a_process_is_read_only_while_its_page_is_shown():
+    pages = pages_of(job_that_is("training").run)
+    wanted = [after(pages, key) and pages.watcher.machine.wants_usage for key in "162"]
+    assert wanted == [False, True, False]
+
+
+def test_sixteen_gpus_all_show_and_leave_room_for_the_chart():
+    pages = pages_of(input_bound(16).run)
+    for screen in (after(pages, "1", size) for size in [(80, 24), (120, 40)]):
+        assert all(re.search(rf" {index} .* {30 + index}% ", screen) for index in range(16))
+        assert screen.count("│") >= 2 and "…" not in screen
+
+
+def test_many_ranks_share_an_event_and_show_their_least_busy_gpus():
     first = Recording()
     for rank in range(64):
         recording = Recording(rank=rank, run=first.run) if rank else first
@@ -97,9 +154,7 @@ def test_many_ranks_share_an_event_and_show_their_least_busy_gpus(tmp_path):
         recording.train(1, forward=100)
         recording.pause("checkpoint", 3000 if rank == 9 else 2000)
         recording.train(1, forward=100).finish()
-    watcher = Watcher(Catalog(tmp_path))
-    watcher._run, watcher.verdict, watcher.is_pinned = first.run, judge_now(first.run), True
-    pages = Pages(watcher)
+    pages = pages_of(first.run)
 
     def text():
         return text_of(pages.draw(80, 24))
@@ -194,10 +249,10 @@ def test_events_list_each_stall_and_pause_with_its_step_length_and_cause(tmp_pat
     recording.pause("checkpoint", 2000)
     recording.train(1).finish()
     (screen,) = screens(recording.save(tmp_path), (80, 24), ["5"])
-    rows = [line.split() for line in screen.splitlines()]
-    assert rows[5][1:] == ["102", "2", "s", "checkpoint"]
-    assert rows[6][1:] == ["101", "300", "ms", "waited", "for", "data"]
-    assert rows[7] == []
+    rows = [line.split() for line in screen.partition("cause")[2].splitlines()]
+    assert rows[1][1:] == ["102", "2", "s", "checkpoint"]
+    assert rows[2][1:] == ["101", "300", "ms", "waited", "for", "data"]
+    assert rows[3] == [] and "step time" in screen
 
 
 def test_enter_shows_the_evidence_and_the_source(tmp_path):

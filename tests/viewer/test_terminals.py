@@ -36,15 +36,13 @@ def test_resizing_down_to_50_by_12_keeps_the_finding_and_the_way_out(box, record
     terminal.wait_for("CPU cores busy", "q quit")
 
 
-def test_only_the_terminals_own_sixteen_colours_are_used(box, recorded):
-    terminal = box.terminal(recorded, TERM="xterm", COLORTERM="")
-    terminal.wait_for("Waiting for data", "quit")
-    assert 33 in styles(terminal) and not styles(terminal) & {38, 48}
-
-
-def test_no_color_has_none_and_phases_differ_in_texture(box, recorded):
-    terminal = box.terminal(recorded, NO_COLOR="1")
-    terminal.wait_for("■ data", "▓ forward", "▒ backward", "quit")
+def test_with_no_color_and_low_bandwidth_phases_differ_and_keys_are_answered(box, recorded):
+    terminal = box.terminal(recorded, "--low-bandwidth", NO_COLOR="1")
+    terminal.wait_for("low bandwidth", "■ data", "▓ forward", "▒ backward")
+    terminal.press("?")
+    terminal.wait_for("Keys")
+    terminal.press("\x1b")  # alone, it is known from the start of a sequence only by a timeout
+    terminal.wait_for("■ data")
     assert styles(terminal) <= {0, 1, 2, 3, 4, 7, 39, 49}
 
 
@@ -71,9 +69,10 @@ def test_a_dumb_terminal_and_a_pipe_get_plain_lines(box, recorded):
     assert box.gpuwatch(recorded, "--once", "--ascii").stdout.isascii()
 
 
-def test_sigterm_restores_the_screen_the_cursor_the_mouse_and_the_modes(box, recorded):
-    terminal = box.terminal(recorded)
-    terminal.wait_for("quit")
+def test_sixteen_colours_are_used_and_sigterm_restores_the_terminal(box, recorded):
+    terminal = box.terminal(recorded, TERM="xterm", COLORTERM="")
+    terminal.wait_for("Waiting for data", "quit")
+    assert 33 in styles(terminal) and not styles(terminal) & {38, 48}
     assert terminal.modes != terminal.first_modes
     terminal.process.terminate()
     terminal.wait_for_exit()
@@ -94,6 +93,7 @@ def test_after_a_stalled_link_the_view_shows_the_present(box, driver):
     terminal.wait_for("83%")
 
 
+@pytest.mark.system
 def test_sigterm_ends_a_view_whose_link_never_comes_back(box, recorded):
     terminal = box.terminal(recorded)
     terminal.wait_for("quit")
@@ -101,13 +101,6 @@ def test_sigterm_ends_a_view_whose_link_never_comes_back(box, recorded):
     terminal.process.terminate()
     assert terminal.process.wait() == 128 + signal.SIGTERM
     assert terminal.modes == terminal.first_modes
-
-
-def test_low_bandwidth_says_so_and_still_answers_keys(box, recorded):
-    terminal = box.terminal(recorded, "--low-bandwidth")
-    terminal.wait_for("low bandwidth", "Waiting for data")
-    terminal.press("?")
-    terminal.wait_for("Keys")
 
 
 @pytest.mark.skipif(shutil.which("tmux") is None, reason="tmux is not installed")

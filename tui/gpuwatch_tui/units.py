@@ -21,6 +21,7 @@ def number(value: float | None) -> str:
 
 def compact(value: float) -> str:
     """For the label of an axis."""
+    value = float(f"{value:.3g}")  # first, since 999.9 is 1k
     for suffix, unit in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if 1e12 > abs(value) >= unit:
             return f"{value / unit:.3g}{suffix}"
@@ -60,6 +61,19 @@ def duration(seconds: float | None) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.0f} µs"
 
 
+def duration_beside(seconds: float | None, largest_s: float) -> str:
+    """In the unit and with the decimals that suit the largest, so that a column lines up."""
+    if seconds is None:
+        return DASH
+    unit, scale = (
+        ("s", 1.0) if largest_s >= 10 else ("ms", 1e3) if largest_s >= 1e-3 else ("µs", 1e6)
+    )
+    top = largest_s * scale
+    decimals = 0 if top >= 1000 or unit == "µs" else 1 if top >= 100 else 2
+    is_lost = 0 < seconds * scale < 0.5 / 10**decimals
+    return f"{'<' * is_lost}{1 / 10**decimals if is_lost else seconds * scale:,.{decimals}f} {unit}"
+
+
 def elapsed(seconds: float) -> str:
     minutes, second = divmod(int(seconds), 60)
     hours, minute = divmod(minutes, 60)
@@ -90,7 +104,10 @@ def size_of(used_bytes: float | None, total_bytes: float | None) -> str:
     if used_bytes is None or not total_bytes:
         return size(used_bytes)
     scale = _scale(total_bytes)
-    return f"{_short(used_bytes / 1024**scale)}/{size(total_bytes)}"
+    if scale == _BINARY_UNITS.index("TiB") and total_bytes < 9 << 40:
+        scale -= 1  # a tenth of a TiB is too coarse a step
+    used, total = (_short(each / 1024**scale) for each in (used_bytes, total_bytes))
+    return f"{used}/{total} {_BINARY_UNITS[scale]}"
 
 
 def byte_rate(per_s: float | None) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import sys
+import time
 from pathlib import Path
 from typing import Literal
 
@@ -28,6 +29,13 @@ def status(process: ProcessId) -> Literal["alive", "stopped", "dead", "unknown"]
     if stat is None or stat[1] != process.start_ticks or stat[0] in "ZX":
         return "dead"
     return "stopped" if stat[0] in "Tt" else "alive"
+
+
+def running_s(process: ProcessId) -> float | None:
+    """For a process of this machine. No change of the clock moves it."""
+    if process.start_ticks is None:
+        return None
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - process.start_ticks / os.sysconf("SC_CLK_TCK")
 
 
 def is_local_gpu_pid(pid: int) -> bool:

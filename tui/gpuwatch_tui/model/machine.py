@@ -24,6 +24,14 @@ class Owner(NamedTuple):
     own: ProcessId | None = None  # only for a process of this user, where the viewer runs
 
 
+class Usage(NamedTuple):
+    """What one process takes of the host."""
+
+    cores_busy: float | None
+    memory_bytes: int | None
+    running_s: float | None
+
+
 class Machine:
     """Times are on the machine's monotonic clock."""
 
@@ -35,6 +43,8 @@ class Machine:
         self.gpus: defaultdict[int, Series[GpuSample]] = defaultdict(Series)
         self.host: Series[HostSample] = Series()
         self.owners: dict[int, Owner] = {}
+        self.wants_usage = False  # it is read only while it is on show
+        self.usage: dict[int, Usage] = {}
         self.chosen: frozenset[int] | None = None  # the GPUs to show, if not all
 
     def shows(self, index: int) -> bool:
@@ -52,7 +62,8 @@ class Machine:
 
 
 def throttle_reasons(sample: GpuSample, faults_only: bool = False) -> list[str]:
-    bits = sample.clock_reasons or 0
+    if not (bits := sample.clock_reasons):
+        return []
     names = [
         name for bit, name, fault in _CLOCK_REASONS if bits & bit and (fault or not faults_only)
     ]

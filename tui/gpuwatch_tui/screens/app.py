@@ -65,4 +65,4 @@ class Viewer(App[None]):
             if changes and self._driver is not None:
                 self._driver.write(changes)  # in order with what Textual writes
                 self._driver.flush()
-            self._pacer.drew(len(changes.encode()))
+            self._pacer.drew(len(changes.encode()), self._pages.watcher.interval_s)

@@ -9,8 +9,9 @@ from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.steps import MAX_EVENTS, WORKER_START, Event
 from gpuwatch_tui.model.window import site_totals
+from gpuwatch_tui.widgets import banner
 from gpuwatch_tui.widgets.scene import Scene
-from gpuwatch_tui.widgets.text import FAINT, TROUBLE, Line, fitted, flowed, phase_colour
+from gpuwatch_tui.widgets.text import FAINT, STRONG, Line, fitted, flowed, phase_colour
 
 _CAUSES = {
     "data": "waited for data",
@@ -78,11 +79,19 @@ class EventsPage:
         everything = (shared for kept in self._by_cause.values() for shared in kept.values())
         events = [s for s in everything if s.event.t_ns <= scene.end_ns or not scene.paused]
         events.sort(key=lambda shared: -shared.event.t_ns)
-        top: list[Line] = [[]]
-        if run.error and not scene.paused:
-            top.append([(f"▲ {run.culprit.state} at step {run.steps():,}: {run.error}", TROUBLE)])
+        top = [*banner.headline(scene, width, 3 if height > 14 else 2), []][: height // 4]
         if not events:
-            return [*top, [("No stall or pause so far.", "")]], 0
+            return [
+                *top,
+                [
+                    (
+                        "No stall or pause has ended so far."
+                        if scene.hang
+                        else "No stall or pause so far.",
+                        "",
+                    )
+                ],
+            ], 0
         is_cut = any(len(kept) == MAX_EVENTS for kept in self._by_cause.values())
         summary: list[Line] = [[(f"The last {MAX_EVENTS:,} of each cause:", FAINT)]] * is_cut
         summary += [[("Of the parts that were read:", FAINT)]] * run.is_sampled
@@ -90,12 +99,13 @@ class EventsPage:
         heading = (
             f"{'time':>7}{'step':>11}{'rank'.rjust(13) * has_ranks}{'length':>9}  {'cause':20}"
         )
-        heading += "line" * (width > len(heading) + 8)
+        line_width = width - len(heading) if width > len(heading) + 8 else 0
+        heading += "line" * bool(line_width)
         top += [*flowed(summary + _totals(events), width)[:3], [], [(heading.rstrip(), FAINT)]]
         room = max(1, height - len(top))
         furthest = max(0, len(events) - room)
         shown = events[min(scroll, furthest) :][:room]
-        return [*top, *(_row(each, has_ranks, "line" in heading) for each in shown)], furthest
+        return [*top, *(_row(each, has_ranks, line_width) for each in shown)], furthest
 
 
 def _totals(events: list[_Shared]) -> list[Line]:
@@ -112,14 +122,14 @@ def _totals(events: list[_Shared]) -> list[Line]:
     ]
 
 
-def _row(shared: _Shared, has_ranks: bool, has_line: bool) -> Line:
+def _row(shared: _Shared, has_ranks: bool, line_width: int) -> Line:
     event = shared.event
     cause: Line = [(_cause(event.cause), _colour(event.cause))]
     return [
         (f"{units.elapsed((event.t_ns - event.step_ns) / 1e9):>7}{event.step:>11,}", ""),
         (f"{shared.who:>13}" if has_ranks else "", ""),
-        (f"{units.duration(event.duration_ns / 1e9):>9}  ", "bold"),
-        *([*fitted(cause, 20), (_line(shared.process, event), "")] if has_line else cause),
+        (f"{units.duration(event.duration_ns / 1e9):>9}  ", STRONG),
+        *([*fitted(cause, 20), (_line(shared, line_width), "")] if line_width else cause),
     ]
 
 
@@ -131,8 +141,12 @@ def _colour(cause: str) -> str:
     return phase_colour("data" if cause == WORKER_START else cause)
 
 
-def _line(process: Process, event: Event) -> str:
+def _line(shared: _Shared, width: int) -> str:
+    process, event = shared.process, shared.event
     around = site_totals(process, event.t_ns - event.step_ns, event.t_ns + _TICK_NS)
     totals = [total for total in around if total.phase == event.cause]
     blame = culprit([total for total in totals if total.in_worker] or totals)
-    return where(blame.site.place) if blame else ""
+    if blame is None:
+        return ""
+    text = where(blame.site.place)
+    return text if len(text) <= width else units.line_of(blame.site.place)

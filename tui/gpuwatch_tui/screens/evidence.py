@@ -21,17 +21,20 @@ def draw(scene: Scene, width: int) -> list[Line]:
     run, verdict = scene.run, scene.verdict
     if run is None or verdict is None:
         return [[], [("Findings come from a job, and there is none.", "")]]
-    judged = units.duration(verdict.windows[0].seconds)
-    lines: list[Line] = [
-        [(f"Judged on {'all' if scene.is_whole_run else 'the last'} {judged} of training", FAINT)]
-    ]
-    if run.error and not scene.paused:
-        lines += [[], *paragraph(run.error, width, TROUBLE, "▲ ")]
+    lines: list[Line] = []
+    if verdict.judged:
+        judged = units.duration(verdict.windows[0].seconds)
+        span = "all" if scene.is_whole_run else "the last"
+        lines.append([(f"Judged on {span} {judged} of training", FAINT)])
+    if scene.error:
+        lines += [[], *paragraph(scene.error, width, TROUBLE, "▲ ")]
         lines += paragraph(phrases.last_memory(run.culprit) or "", width, first="  ")
-        lines += [[(f"  {line}", "")] for line in (run.culprit.last_words or "").splitlines()]
+        for line in (run.culprit.last_words or "").splitlines():
+            indent = " " * min(width // 2, 2 + len(line) - len(line.lstrip()))
+            lines += paragraph(line.lstrip(), width, first=indent) or [[]]
     for finding in verdict.findings:
         lines += [[], *_finding(finding, run, width)]
-    if not verdict.findings:
+    if not verdict.findings and not scene.error:
         lines += [[], *paragraph(phrases.all_clear(verdict, run), width)]
     for note in phrases.caveats(run):
         lines += [[], *paragraph(note, width, first="● ")]

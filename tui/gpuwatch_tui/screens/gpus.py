@@ -40,7 +40,7 @@ def draw(scene: Scene, width: int, height: int, selected: int) -> list[Line]:
     found = sorted(processes.rows(scene), key=lambda row: row.process not in track.sample.processes)
     room = min(spare // 2, spare - _SHORTEST_CHART - 2) if spare > 8 else spare - 1
     none: list[Line] = [[("No process is listed on a GPU", FAINT)]]
-    bottom = [[], *(processes.table(found, room) if found else none)]
+    bottom = [[], *(processes.brief(found, width, room) if found else none)]
     return [*top, *_history(scene, track, width, spare - len(bottom)), *bottom]
 
 

@@ -9,12 +9,13 @@ _SECTIONS = {
         ("enter", "the findings in full, with evidence and source; esc goes back"),
         ("tab", "the next job, then the machine alone; shift+tab goes back"),
         ("space", "pause the screen; recording goes on"),
-        ("← → h l", "go back and forward in time; home is the start, and end is now"),
+        ("← → h l", "go back and on in time; home is the start, and end is now"),
         ("+ - a", "zoom in, zoom out, show the whole run"),
-        ("↑ ↓ k j", "choose a GPU or a row, or scroll; g is the first, and G the last"),
+        ("↑ ↓ k j", "choose a GPU or a row, or scroll; g is first, and G last"),
         ("s r /", "sort a table, reverse the processes, filter by words"),
         ("I T K", "interrupt, terminate or kill the chosen process, if it is yours; y confirms"),
         ("p", "profile the next five steps. On that page v changes the view, and [ ] the capture"),
+        ("i", "draw less often: every 1, 2, 5, 10 or 30 s, in turn"),
         ("mouse", "click a key, a finding, a GPU, a row or a heading. The wheel scrolls, and on "
          "the Overview zooms. Hold shift to select text"),
         ("q", "quit; the job does not notice"),
@@ -26,7 +27,7 @@ _SECTIONS = {
          "with no DataLoader shows steps/s until it uses gpuwatch.batches() or gpuwatch.step()"),
         ("tokens/s", "the same for tokens, where batches or gpuwatch.step() tell their number"),
         ("step time", "the slowest step in each column, in the colour of its longest phase; "
-         "▲ is off the scale"),
+         "▲ is off the scale, and red is a job that is stuck"),
         ("steps, epoch", "how far the job is, where its framework says how far it means to go"),
         ("~ left", "the steps that remain, at the pace so far"),
         ("faster", "the gain if that cause were gone and nothing else changed"),
@@ -60,9 +61,11 @@ _SECTIONS = {
         ("rank, data", "the rank that trains on it, and how much of its time it waits for data"),
         ("r12", "the GPU of rank 12, where a job has several nodes"),
         ("busy", "one process's share of the GPU's time"),
+        ("CPU, RAM, time", "of one process, without its workers: 100% is one core; its resident "
+         "memory; how long it has run. They are read only on this machine"),
         ("●", "a process that gpuwatch is watching"),
-        ("CPU, RAM", "in use, of the machine's or of the container's (limit). Job counts its "
-         "ranks and their workers"),
+        ("CPU, RAM", "under the GPUs: in use, of the machine's or of the container's (limit). "
+         "Job counts its ranks and their workers"),
     ),
     "Ranks": (
         ("work", "a rank's own time in a step: all but pauses and waits for other ranks"),

@@ -1,20 +1,13 @@
 """The first page: the verdict, the pace, where the time goes, and the GPUs."""
 
-from collections.abc import Callable
-from functools import partial
-
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.screens import evidence
-from gpuwatch_tui.widgets import banner, gpu_grid, hardware, processes, training
+from gpuwatch_tui.widgets import banner, gpu_grid, hardware, panels, processes, training
 from gpuwatch_tui.widgets.scene import Scene
-from gpuwatch_tui.widgets.text import Line, panel_width, side_by_side
-
-Panel = Callable[[int, int], list[Line]]
+from gpuwatch_tui.widgets.text import Line
 
 _SHORTEST_CHART = 3
-_SHORTEST_PANEL = 5
-_NARROWEST_PANEL = 36
 _MOST_LINES = 9
 _USUAL_NODE = 8  # GPUs
 
@@ -22,7 +15,7 @@ _USUAL_NODE = 8  # GPUs
 def draw(scene: Scene, width: int, height: int) -> list[Line]:
     if scene.run is None or scene.verdict is None:
         return _machine_alone(scene, banner.headline(scene, width, 2), width, height)
-    if not scene.run.steps():
+    if not (scene.steps or scene.run.steps()):
         return _starting(scene, scene.run, scene.verdict, width, height)
     return _with_job(scene, scene.run, scene.verdict, width, height)
 
@@ -46,7 +39,7 @@ def _starting(scene: Scene, run: Run, verdict: Verdict, width: int, height: int)
     if run.lead.scalars.items:
         top.append(training.figures(scene, run, verdict, width))
     if height > 16:
-        top += [[], *training.phase_bar(verdict.windows, width, 1)]
+        top += [[], *training.job_phases(verdict, width, 1)]
     if height > 16 and (lines := training.line_table(verdict, width, height // 6)):
         top += [[], *lines]
     return _machine_alone(scene, top, width, height)
@@ -62,21 +55,21 @@ def _with_job(scene: Scene, run: Run, verdict: Verdict, width: int, height: int)
     share = shares[min(2, max(0, len(scene.gpus) - 1) // _USUAL_NODE)]
     gpus = _gpus(scene, width, min(height - least, share))
     spare = height - len(gpus) - least
-    has_chart = spare > -_SHORTEST_CHART and (height > 12 or not (verdict.findings or run.error))
+    has_chart = spare > -_SHORTEST_CHART and (height > 12 or not (verdict.findings or scene.error))
     if not has_chart:
         spare += _SHORTEST_CHART + 1
     headline = banner.headline(
         scene, width, 2 + max(0, min(spare, 1 + spare // 4, 4) if has_chart else spare)
     )
     spare -= len(headline) - 2
-    phases = training.phase_bar(verdict.windows, width, 1 + (spare > 2))
+    phases = training.job_phases(verdict, width, 1 + (spare > 2))
     spare -= len(phases) - 2
     gaps: list[list[Line]] = [[[]] if spare > number else [] for number in range(2)]
     spare -= sum(map(len, gaps))
 
     # With room to spare: lines first, then smaller charts, and the step chart takes the rest.
     extras: list[Line] = []
-    hang = next((finding for finding in verdict.findings if finding.kind == "hang"), None)
+    hang = scene.hang
     if spare >= 5 and hang is not None and hang.stacks:
         extras = [[], *evidence.stack_of(hang.stacks[0], min(_MOST_LINES, spare - 3))]
         spare -= len(extras)
@@ -85,14 +78,8 @@ def _with_job(scene: Scene, run: Run, verdict: Verdict, width: int, height: int)
     ):
         extras = [[], *lines]
         spare -= len(extras)
-    if spare >= _SHORTEST_PANEL + 3:
-        panels: list[Panel] = [partial(training.throughput_chart, scene, run)] * (hang is None)
-        panels += [partial(hardware.utilisation_chart, scene)] * bool(scene.gpus)
-        panels += [partial(training.scalar_chart, scene, run)] * (
-            hang is None and bool(run.lead.scalars.items)
-        )
-        panels += [partial(hardware.cpu_chart, scene)]
-        row = _row_of(panels, width, max(_SHORTEST_PANEL, spare // 2))
+    if spare >= panels.SHORTEST + 3:
+        row = panels.row(panels.of_job(scene, run), width, max(panels.SHORTEST, spare // 2))
         extras = [*extras, [], *row]
         spare -= len(row) + 1
 
@@ -109,16 +96,8 @@ def _machine_alone(scene: Scene, top: list[Line], width: int, height: int) -> li
     top.append(hardware.host_line(scene, width))
     spare = height - len(top)
     room = (
-        max(spare // 2, spare - _SHORTEST_PANEL - 2) if spare > 2 * _SHORTEST_PANEL else spare - 1
+        max(spare // 2, spare - panels.SHORTEST - 2) if spare > 2 * panels.SHORTEST else spare - 1
     )
-    table = processes.table(processes.rows(scene), room)
+    table = processes.brief(processes.rows(scene), width, room)
     bottom = [[], *table] if table else []
-    spare -= len(bottom) + 1
-    panels: list[Panel] = [partial(hardware.utilisation_chart, scene)] * bool(scene.gpus)
-    panels.append(partial(hardware.cpu_chart, scene))
-    return [*top, *([[], *_row_of(panels, width, spare)] if spare >= 4 else []), *bottom]
-
-
-def _row_of(panels: list[Panel], width: int, height: int) -> list[Line]:
-    panels = panels[: max(1, width // _NARROWEST_PANEL)]
-    return side_by_side([panel(panel_width(len(panels), width), height) for panel in panels], width)
+    return [*top, *panels.machine_below(scene, width, spare - len(bottom)), *bottom]

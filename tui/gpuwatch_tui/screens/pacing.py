@@ -13,11 +13,9 @@ _MOST_OWED_S: Final = 10.0
 class Pacer:
     def __init__(
         self,
-        interval_s: float = PERIOD_S,
         low_bandwidth: bool = False,
         is_stalled: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._interval_s = interval_s
         self._low_bandwidth = low_bandwidth
         self._is_stalled = is_stalled
         self._due = 0.0
@@ -27,8 +25,6 @@ class Pacer:
     @property
     def note(self) -> str:
         """For the header, where the screen may be older than its user expects."""
-        if self._interval_s > PERIOD_S:
-            return f"every {self._interval_s:g} s"
         return "low bandwidth" if self._low_bandwidth else ""
 
     def is_due(self, news: object) -> bool:
@@ -42,9 +38,9 @@ class Pacer:
         """The user waits for this frame, and what they asked for may come with the next."""
         self._is_hurried = True
 
-    def drew(self, sent_bytes: int) -> None:
+    def drew(self, sent_bytes: int, interval_s: float = PERIOD_S) -> None:
         # Changes come once in a period, and the nearest to the interval's end is the one to draw.
-        wait_s = self._interval_s - PERIOD_S / 2 if self._interval_s > PERIOD_S else 0.0
+        wait_s = interval_s - PERIOD_S / 2 if interval_s > PERIOD_S else 0.0
         if self._low_bandwidth:  # a frame that jumped its turn is paid for afterwards
             owed_s = min(_MOST_OWED_S, max(0.0, self._due - time.monotonic()))
             wait_s = max(wait_s, owed_s + sent_bytes / _LOW_BYTES_PER_S)

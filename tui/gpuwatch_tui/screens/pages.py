@@ -11,8 +11,8 @@ from gpuwatch_tui.screens.events import EventsPage
 from gpuwatch_tui.screens.processes import SIGNAL_KEYS, ProcessesPage
 from gpuwatch_tui.screens.profile import ProfilePage
 from gpuwatch_tui.screens.timeframe import Timeframe
-from gpuwatch_tui.sources.watcher import Watcher
-from gpuwatch_tui.widgets import banner
+from gpuwatch_tui.sources.watcher import PERIOD_S, Watcher
+from gpuwatch_tui.widgets import banner, panels, training
 from gpuwatch_tui.widgets.scene import Scene
 from gpuwatch_tui.widgets.text import (
     FAINT,
@@ -30,6 +30,7 @@ _TABS: Final = dict(
 )
 _MOVES: Final = {"up": -1, "k": -1, "down": 1, "j": 1, "pageup": -10, "pagedown": 10}
 _MOVES_TO_ENDS: Final = {"g": -(1 << 30), "G": 1 << 30}
+_INTERVALS_S: Final = (1, 2, 5, 10, 30)
 _MARGIN: Final = 1
 _ROOMY_FOOTER: Final = 100
 
@@ -48,6 +49,8 @@ class Pages:
         self._timeframe = Timeframe()
         self._shown_run: Run | None = None
         self._past: tuple[int, Verdict] | None = None
+        self._intervals_s = sorted({*_INTERVALS_S, watcher.interval_s})
+        self._shows_interval = watcher.interval_s != PERIOD_S
 
     def news(self) -> object:
         """Changes when the user should hear of it at once."""
@@ -57,7 +60,8 @@ class Pages:
             urgent = [f.kind for f in verdict.findings if f.urgent] if verdict else None
             has_rates = len(machine.host.items) > 1
             heard = (watcher.has_looked, len(machine.gpus), machine.gpu_error, has_rates)
-            return heard, run and (run.id, run.state), urgent
+            usage = {each.cores_busy is None for each in machine.usage.values()}
+            return heard, usage, run and (run.id, run.state), urgent
 
     @property
     def _table(self) -> ProfilePage | ProcessesPage | None:
@@ -86,6 +90,7 @@ class Pages:
         """A target is a key, or a kind of thing and which one."""
         kind, _, which = (target or "").partition(":")
         if kind == "gpu":
+            self._processes.leave()
             self._page, self._selected_gpu = "GPUs", int(which)
         elif kind in ("pid", "column"):
             self._page = "Processes"
@@ -104,6 +109,9 @@ class Pages:
             self._page, self._offset = page or "Overview", 0
         elif key in ("tab", "shift+tab"):
             self.watcher.switch(1 if key == "tab" else -1)
+        elif key == "i":
+            longer = (each for each in self._intervals_s if each > self.watcher.interval_s)
+            self.watcher.interval_s, self._shows_interval = next(longer, self._intervals_s[0]), True
         elif key == "p":
             self._ask_for_profile()
         elif self._table is not None:
@@ -138,7 +146,11 @@ class Pages:
         with self.watcher.lock:
             scene = self._scene()
             body = [*self._body(scene, width, height), *[[]] * height][:height]
-            lines = [banner.header(scene, width, note), *body, self._footer(scene, width)]
+            scene.machine.wants_usage = self._page == "Processes"
+            notes = [note] * bool(note)
+            if self._shows_interval or width >= _ROOMY_FOOTER:
+                notes.append(f"every {self.watcher.interval_s:g} s")
+            lines = [banner.header(scene, width, notes), *body, self._footer(scene, width)]
         return [[(" " * _MARGIN, ""), *fitted(line, width), (" " * _MARGIN, "")] for line in lines]
 
     def _scene(self) -> Scene:
@@ -187,12 +199,14 @@ class Pages:
         if self._page == "Processes":
             return self._processes.draw(scene, width, height)
         if self._page == "Profile":
-            return self._profile.draw(scene.run, width, height)
+            return _with_evidence(
+                self._profile.draw(scene.run, width, height), scene, width, height
+            )
         if self._page in ("Ranks", "Events"):
             draw = ranks.draw if self._page == "Ranks" else self._events.draw
             lines, furthest = draw(scene, width, height, self._offset)
             self._offset = min(self._offset, furthest)
-            return lines
+            return [*lines, *panels.job_below(scene, width, height - len(lines))]
         if self._page == "Overview":
             if scene.run is None and (self._waiting_for or not self.watcher.has_looked):
                 return overview.waiting(scene, self._waiting_for, width, height)
@@ -202,7 +216,8 @@ class Pages:
         if len(lines) > self._offset + height:
             more = clickable([("↓ more", FAINT)], "pagedown")
             return [*lines[self._offset :][: height - 1], more]
-        return lines[self._offset :]
+        lines = lines[self._offset :]
+        return lines if self._page == "Help" else _with_evidence(lines, scene, width, height)
 
     def _footer(self, scene: Scene, width: int) -> Line:
         right = [("  ", ""), *spaced([key_hint("?", "help"), key_hint("q", "quit")], width, gap=2)]
@@ -221,7 +236,7 @@ class Pages:
             hints = [hint if page == self._page else hint[:1] for hint, page in named]
         if self._page in ("Findings", "Help"):
             hints.append(key_hint("esc", "back"))
-        elif scene.verdict is not None and (scene.verdict.findings or (run and run.error)):
+        elif scene.verdict is not None and (scene.verdict.findings or scene.error):
             hints.append(key_hint("enter", "why"))
         if self.watcher.reachable and self._page != "Profile":
             hints.append(key_hint("p", "profile"))
@@ -231,5 +246,15 @@ class Pages:
             key_hint("space", "resume" if scene.paused else "pause"),
             key_hint("←→", "time"),
             key_hint("+-", "zoom"),
+            key_hint("i", "interval"),
         ]
         return justified(spaced(hints, room, gap=2), right, width)
+
+
+def _with_evidence(lines: list[Line], scene: Scene, width: int, height: int) -> list[Line]:
+    """Where the time goes, in the room that a page leaves."""
+    if scene.verdict is not None and (spare := height - len(lines)) >= 3:
+        lines = [*lines, [], *training.job_phases(scene.verdict, width, 1)]
+        if spare >= 7 and (table := training.line_table(scene.verdict, width, spare // 4 + 1)):
+            lines += [[], *table]
+    return [*lines, *panels.job_below(scene, width, height - len(lines))]

@@ -6,8 +6,8 @@ from typing import Any, Final
 
 from gpuwatch_tui.screens.filter import Filter
 from gpuwatch_tui.sources import local
-from gpuwatch_tui.widgets import processes
-from gpuwatch_tui.widgets.processes import COLUMNS, Row
+from gpuwatch_tui.widgets import hardware, panels, processes
+from gpuwatch_tui.widgets.processes import FIGURES, Row, Table
 from gpuwatch_tui.widgets.scene import Scene
 from gpuwatch_tui.widgets.text import (
     FAINT,
@@ -24,18 +24,17 @@ _ORDERS: Final[dict[str, Callable[[Row], Any]]] = {
     "GPU": lambda row: row.gpu,
     "pid": lambda row: row.process.pid,
     "user": lambda row: (row.owner.user is None, row.owner.user or ""),
-    "memory": lambda row: -(row.process.memory_bytes or 0),
-    "busy": lambda row: -(row.process.utilization_pct or 0),
     "command": lambda row: row.owner.command.lower(),
 }
-_LARGEST_FIRST: Final = ("memory", "busy")
 _COMMAND_LINES: Final = 2
+_BOTTOM_LINES: Final = 4  # for the chosen command, a question and the keys
 
 
 class ProcessesPage:
     def __init__(self) -> None:
         self._filter = Filter()
-        self._order = COLUMNS[0]
+        self._order = "GPU"
+        self._columns: tuple[str, ...] = (self._order,)  # those that there was room for
         self._is_reversed = False
         self._rows: list[Row] = []  # as last drawn, so that a key acts on what the user saw
         self._chosen: str | None = None  # a process and not a place, since rows move
@@ -53,7 +52,9 @@ class ProcessesPage:
     def press(self, key: str) -> None:
         self._answer = ""
         if key == "s":
-            self._sort_by(COLUMNS[(COLUMNS.index(self._order) + 1) % len(COLUMNS)])
+            self._sort_by(
+                self._columns[(self._columns.index(self._order) + 1) % len(self._columns)]
+            )
         elif key == "r":
             self._sort_by(self._order)
         elif key == "/":
@@ -76,8 +77,12 @@ class ProcessesPage:
             at = by + (-1 if self._at is None else self._at)
             self._chosen, self._answer = self._rows[max(0, min(at, len(self._rows) - 1))].key, ""
 
+    def leave(self) -> None:
+        """A question must not wait for a later `y` that was meant for something else."""
+        self._question, self._answer, self._filter.is_typing = None, "", False
+
     def click(self, kind: str, which: str) -> None:
-        self._question, self._answer = None, ""
+        self.leave()
         if kind == "column":
             self._sort_by(which)
         else:
@@ -97,30 +102,53 @@ class ProcessesPage:
 
     def draw(self, scene: Scene, width: int, height: int) -> list[Line]:
         everyone = processes.rows(scene)
-        self._rows = sorted(
-            (row for row in everyone if self._filter.passes(_words(row))),
-            key=_ORDERS[self._order],
-            reverse=self._is_reversed,
-        )
+        table = Table(everyone, width, with_usage=True)
+        self._columns = table.columns
+        self._order = self._order if self._order in table.columns else table.columns[0]
+        self._rows = self._sorted([row for row in everyone if self._filter.passes(_words(row))])
         at, bottom = self._at, self._bottom(width)
+        # The layout goes by all the rows, so that it stays put while a filter is typed.
+        spare = height - 1 - max(1, len(everyone)) - _BOTTOM_LINES
+        takes_two = table.cuts_commands and spare >= len(everyone)
+        spare -= len(everyone) * takes_two
+        lines: list[Line] = [[]] * (height > 12 and (spare > 0 or not takes_two))
+        if scene.gpus and spare >= len(scene.gpus) + 4:
+            lines += [*hardware.gpu_table(scene, width), hardware.host_line(scene, width), []]
         if at is not None and height > 12:
-            command = paragraph(self._rows[at].owner.command, width, FAINT)
-            bottom = [*command[:_COMMAND_LINES], *bottom]
-        arrow = "↓" if (self._order in _LARGEST_FIRST) != self._is_reversed else "↑"
-        lines = [*[[]] * (height > 12), processes.heading(self._order, arrow)]
-        room = max(1, height - len(lines) - len(bottom) - 1)
-        first = max(0, (at or 0) - room + 1)
-        for row in self._rows[first : first + room]:
-            line = processes.row_line(row)
-            if row.key == self._chosen:
-                line = [(text, "reverse") for text, _ in fitted(line, width)]
-            lines.append(line)
+            command = paragraph(self._rows[at].owner.command, width, FAINT, most=_COMMAND_LINES)
+            bottom = [*command, *bottom]
+        if everyone:
+            arrow = "↓" if (self._order in FIGURES) != self._is_reversed else "↑"
+            lines.append(table.heading(self._order, arrow))
+        room = max(1, height - len(lines) - len(bottom))
+        lines += self._listed(table, takes_two, width, room)
         if not self._rows:
             none = "No process is listed on a GPU" if scene.gpus else scene.no_gpu_reason
             lines += paragraph("Nothing matches the filter." if everyone else none, width)
-        elif (below := len(self._rows) - first - room) > 0:
-            lines.append([(f"↓ {below:,} more", FAINT)])
+        lines += panels.machine_below(scene, width, height - len(lines) - _BOTTOM_LINES)
         return [*[*lines, *[[]] * height][: max(0, height - len(bottom))], *bottom]
+
+    def _sorted(self, rows: list[Row]) -> list[Row]:
+        if self._order not in FIGURES:
+            return sorted(rows, key=_ORDERS[self._order], reverse=self._is_reversed)
+        value = FIGURES[self._order].value
+        known = [row for row in rows if value(row) is not None]
+        known.sort(key=value, reverse=not self._is_reversed)
+        return known + [row for row in rows if value(row) is None]
+
+    def _listed(self, table: Table, takes_two: bool, width: int, height: int) -> list[Line]:
+        room = height // (1 + takes_two)
+        room = max(1, room - (len(self._rows) > room))
+        first = max(0, (self._at or 0) - room + 1)
+        lines: list[Line] = []
+        for row in self._rows[first : first + room]:
+            for line in table.lines(row, takes_two):
+                is_chosen = row.key == self._chosen
+                lines.append(
+                    [(t, "reverse") for t, _ in fitted(line, width)] if is_chosen else line
+                )
+        below = len(self._rows) - first - room
+        return [*lines, [(f"↓ {below:,} more", FAINT)]] if below > 0 else lines
 
     def _bottom(self, width: int) -> list[Line]:
         if self._question is not None:

@@ -150,7 +150,7 @@ class ProfilePage:
         longest = max((len(traces.short_name(row.name)) for row in rows), default=0)
         bar_width = max(0, name_width - max(longest, 24) - 4) * (name_width > 64)
         name_width -= bar_width
-        largest = max((row.figures[columns[0]] or 0 for row in rows), default=0) or 1
+        largest = {c: max((abs(row.figures[c] or 0) for row in rows), default=0) for c in columns}
         title = f"{view[:-1]}{'↓' * (order == 'name')}, in each step"
         title = f"{title:{name_width}}{'family' if family_width else '':{family_width}}"
         heading = clickable([(title, FAINT)], f"order:{len(columns)}")
@@ -166,12 +166,12 @@ class ProfilePage:
         lines = [heading]
         for number, row in enumerate(rows[first : first + room], first):
             style = "reverse" if number == self._selected else ""
-            figures = "".join(f"{_figure(*each):>10}" for each in row.figures.items())
+            figures = "".join(f"{_figure(c, v, largest[c]):>10}" for c, v in row.figures.items())
             name = fitted([(traces.short_name(row.name), "")], name_width - 1)
             family = f" {row.family:{family_width}}" if family_width else " "
             line = [*((text, style) for text, _ in name), (family + figures, style)]
             if bar_width > 2:
-                share = (row.figures[columns[0]] or 0) / largest
+                share = (row.figures[columns[0]] or 0) / (largest[columns[0]] or 1)
                 line += [("  ", ""), *charts.bar(share, bar_width - 2, _colour(shown))]
             lines.append(clickable(line, f"row:{number}"))
         lines += [[]] * (room + 1 - len(lines))
@@ -243,10 +243,11 @@ def _add_change(rows: list[Row], earlier: list[Row]) -> None:
             row.figures["change"] = (row.figures[column] or 0) - (before.get(row.name) or 0)
 
 
-def _figure(column: str, value: float | None) -> str:
+def _figure(column: str, value: float | None, largest: float) -> str:
     if value is None or column == "calls":
         return units.number(value)
     if column == "allocated":
         return units.size(value)
     sign = ("+" if value > 0 else "-") if column == "change" and abs(value) >= 500 else ""
-    return sign + units.duration(abs(value) / 1e9)
+    text = units.duration_beside(abs(value) / 1e9, largest / 1e9)
+    return text if text.startswith("<") else sign + text

@@ -5,12 +5,13 @@ import statistics
 from typing import Final
 
 from gpuwatch_tui import units
-from gpuwatch_tui.diagnosis.finding import Finding
+from gpuwatch_tui.diagnosis.finding import where
+from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.ranks import Ranks
 from gpuwatch_tui.model.window import Window
 from gpuwatch_tui.outputs.printing import clipped
 from gpuwatch_tui.widgets import banner, training
-from gpuwatch_tui.widgets.scene import Scene
+from gpuwatch_tui.widgets.scene import Scene, per_verdict
 from gpuwatch_tui.widgets.text import FAINT, STRONG, TROUBLE, WARNING, Line, fitted, spaced
 
 # By how much more work than a usual rank's, as a share of the step. Each differs in shape too.
@@ -25,7 +26,8 @@ _SILENT_S: Final = 5.0
 _MAP_FROM: Final = 9  # ranks
 _LABEL_WIDTH: Final = 6
 _FIGURE_WIDTH: Final = 10
-_SHORTEST_STRIP: Final = 12
+_SHORTEST_STRIP: Final = 17
+_ALIKE: Final = 0.02  # of a step
 
 
 def draw(scene: Scene, width: int, height: int, scroll: int) -> tuple[list[Line], int]:
@@ -33,53 +35,82 @@ def draw(scene: Scene, width: int, height: int, scroll: int) -> tuple[list[Line]
     run, verdict = scene.run, scene.verdict
     if run is None or verdict is None:
         return [[], [("Ranks come from a job, and there is none.", "")]], 0
-    ranks = verdict.ranks
-    step_s = ranks.usual_work_s + statistics.median_high(ranks.each_step_s("communication") or [0])
-    extra = {
-        window.process.rank: (work_s - ranks.usual_work_s) / step_s if step_s else 0.0
-        for window, work_s in zip(ranks.windows, ranks.work_s, strict=True)
-    }
-    blamed = next((f for f in verdict.findings if f.kind in ("hang", "straggler")), None)
-    troubles = {w.process.rank: t for w in verdict.windows if (t := _trouble(w, scene, blamed))}
+    ranks, extra = verdict.ranks, _extra_work(verdict)
+    troubles = {w.process.rank: t for w in verdict.windows if (t := _trouble(w, scene))}
     top = [*banner.headline(scene, width, 3), []] if height > 14 else []
-    if run.world_size >= _MAP_FROM:
+    has_map = run.world_size >= _MAP_FROM
+    if has_map:
         seen = {window.process.rank for window in verdict.windows}
         lost = {*troubles, *(rank for rank in range(run.world_size) if rank not in seen)}
         top += _map(run.world_size, extra, lost, width, max(1, (height - len(top)) // 2 - 1))
-    top.append(_legend(width, has_map=run.world_size >= _MAP_FROM))
-    order = sorted(
-        verdict.windows,
-        key=lambda w: (w.process.rank not in troubles, -extra.get(w.process.rank, 0)),
-    )
+    if has_map or ranks.worked_s:
+        top.append(_legend(width, has_map))
+    order = _slowest_first(verdict)
+    order = sorted(order, key=lambda w: w.process.rank not in troubles) if troubles else order
     room = max(1, height - len(top) - 1)
     furthest = max(0, len(order) - room)
     lines = [*top, *_table(order[min(scroll, furthest) :][:room], ranks, troubles, width)]
-    if len(ranks.windows) == len(order) and height - len(lines) > len(order) + 3:
-        lines += [[], *_phase_bars(order, width, (height - len(lines) - 3) // len(order))]
+    if len(ranks.windows) == len(order) and height - len(lines) >= len(order) + 3:
+        lines += [
+            [],
+            *_phase_bars(verdict, order, width, height - len(lines) >= 2 * len(order) + 3),
+        ]
     return lines, furthest
 
 
-def _phase_bars(windows: list[Window], width: int, each: int) -> list[Line]:
+@per_verdict
+def _extra_work(verdict: Verdict) -> dict[int, float]:
+    """Each rank's, beyond a usual rank's, as a share of the step."""
+    ranks = verdict.ranks
+    step_s = ranks.usual_work_s + statistics.median_high(ranks.each_step_s("communication") or [0])
+    return {
+        window.process.rank: (work_s - ranks.usual_work_s) / step_s if step_s else 0.0
+        for window, work_s in zip(ranks.windows, ranks.work_s, strict=True)
+    }
+
+
+@per_verdict
+def _slowest_first(verdict: Verdict) -> list[Window]:
+    """Ranks that are alike stay in their own order, and do not swap places at each frame."""
+    extra = {rank: share for rank, share in _extra_work(verdict).items() if abs(share) >= _ALIKE}
+    return sorted(verdict.windows, key=lambda window: -extra.get(window.process.rank, 0))
+
+
+def _phase_bars(verdict: Verdict, windows: list[Window], width: int, is_roomy: bool) -> list[Line]:
     """Where a rank works and another waits, their bars do not line up."""
     lines: list[Line] = [[("Where each rank's time goes", FAINT)]]
-    phases = training.phase_shares(windows)
+    phases = training.job_shares(verdict)
     for window in windows:
-        bar, *_ = training.phase_bar([window], width - _LABEL_WIDTH, 1, like=phases)
-        labels = [f"{window.process.rank:>4}  ", *[" " * _LABEL_WIDTH] * min(2, each - 2)]
-        lines += [[(label, STRONG), *bar] for label in labels] + [[]] * (each > 1)
-    legend = training.phase_bar(windows, width - _LABEL_WIDTH, 1)[1:]
+        bar, *_ = training.phase_bar(
+            training.phase_shares([window]), width - _LABEL_WIDTH, 1, phases
+        )
+        lines += [[(f"{window.process.rank:>4}  ", STRONG), *bar], *[[]] * is_roomy]
+    legend = training.job_phases(verdict, width - _LABEL_WIDTH, 1)[1:]
     return [*lines, *([(" " * _LABEL_WIDTH, ""), *line] for line in legend)]
 
 
-def _trouble(window: Window, scene: Scene, blamed: Finding | None) -> str | None:
+def _trouble(window: Window, scene: Scene) -> str | None:
     process = window.process
-    if blamed is not None and blamed.kind == "hang" and blamed.rank == process.rank:
-        return "blocks the others" if process.state == "running" else process.state
+    if scene.hang is not None and scene.hang.rank == process.rank:
+        has_peers = scene.run is not None and scene.run.world_size > 1
+        return process.state if process.is_over else "blocks the others" if has_peers else "stuck"
     if scene.paused:
         return None
-    if process.state == "running" and process.overdue_s >= _SILENT_S:
-        return f"stale {units.elapsed(process.pulse.silent_s)}"
-    return process.state if process.error else None
+    if process.is_over:
+        return process.state if process.error else None
+    is_stale = process.overdue_s >= _SILENT_S
+    return f"stale {units.elapsed(process.pulse.silent_s)}" if is_stale else None
+
+
+def _whereabouts(window: Window) -> str:
+    """Of a rank that has taken no step of late."""
+    now, stacks = window.last, window.process.stacks.at(window.end_ns)
+    if not now.steps:
+        return "no step yet"
+    is_fresh = stacks is not None and stacks.t_ns >= now.t_ns - now.quiet_ns
+    places = stacks.stacks[0].places if stacks and is_fresh and stacks.stacks else []
+    own = [place for place in places if not place.library]
+    return f"in {now.activity}" + (f", at {where(own[-1])}" if own else "")
 
 
 def _shade(extra: float) -> tuple[str, str]:
@@ -95,7 +126,7 @@ def _map(size: int, extra: dict[int, float], lost: set[int], width: int, rows: i
         line: Line = [(f"{first:>{_LABEL_WIDTH - 2}} ", FAINT)]
         for number, start in enumerate(range(first, min(size, first + columns * each), each)):
             cell = range(start, min(size, start + each))
-            worst = max(extra.get(rank, 0.0) for rank in cell)
+            worst = max([extra.get(rank, 0.0) for rank in cell])
             mark, style = _shade(worst) if lost.isdisjoint(cell) else _LOST
             mark = " " * (number % 8 == 0) + mark
             line[-1:] = (
@@ -123,6 +154,7 @@ def _table(windows: list[Window], ranks: Ranks, troubles: dict[int, str], width:
     has_gpus = any(window.process.gpus for window in windows)
     left = 4 + 1 + host_width + 4 * has_gpus
     wanted = ["work", "wait", "data", "forward", "backward", "optimizer", "other", "steps"]
+    wanted = wanted if ranks.windows else ["steps"]
     columns = wanted[: max(1, (width - left - 2 - _SHORTEST_STRIP) // _FIGURE_WIDTH)]
     strip_width = max(0, width - left - 2 - _FIGURE_WIDTH * len(columns))
     heading = f"rank {'host':{host_width}}{' GPU' * has_gpus}"
@@ -131,6 +163,7 @@ def _table(windows: list[Window], ranks: Ranks, troubles: dict[int, str], width:
     place = {window.process.rank: at for at, window in enumerate(ranks.windows)}
     steps = list(zip(ranks.worked_s, ranks.waited_s, strict=True))[-strip_width:]
     usual = [(statistics.median_low(worked), worked[0] + waited[0]) for worked, waited in steps]
+    longest_s = max([*ranks.work_s, *(step_s for _, step_s in usual)], default=0.0)
     for window in windows:
         rank, at = window.process.rank, place.get(window.process.rank)
         line: Line = [(f"{rank:>4} ", STRONG)]
@@ -144,12 +177,18 @@ def _table(windows: list[Window], ranks: Ranks, troubles: dict[int, str], width:
                 spent_s = (
                     ranks.work_s[at] if column == "work" else window.time_s[phase] / window.steps
                 )
-            text = f"{window.last.steps:,}" if column == "steps" else units.duration(spent_s)
+            text = (
+                f"{window.last.steps:,}"
+                if column == "steps"
+                else units.duration_beside(spent_s, longest_s)
+            )
             line.append((f"{text:>{_FIGURE_WIDTH}}", STRONG if column == "work" else ""))
         line.append(("  ", ""))
         if rank in troubles:
             line.append((troubles[rank], TROUBLE))
-        elif at is not None:
+        if at is None and (rank not in troubles or not ranks.windows):
+            line.append(("  " * (rank in troubles) + _whereabouts(window), ""))
+        elif at is not None and rank not in troubles:
             line += [
                 _shade((worked[at] - usual_s) / (step_s or 1))
                 for (worked, _), (usual_s, step_s) in zip(steps, usual, strict=True)

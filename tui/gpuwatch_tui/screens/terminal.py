@@ -6,9 +6,12 @@ import contextlib
 import functools
 import os
 import select
+import selectors
 import signal
 import termios
 import threading
+import time
+import types
 from collections.abc import Callable, Iterator
 
 from textual.drivers import linux_driver
@@ -21,6 +24,7 @@ from gpuwatch_tui.sources.watcher import Watcher
 
 _OUTPUT = 2  # where Textual draws
 _PATIENCE_S = 5.0
+_DOZE_S = 1.0
 
 
 def show(
@@ -29,7 +33,7 @@ def show(
     on_hang_up: Callable[[], None],
     low_bandwidth: bool,
 ) -> int:
-    pacer = Pacer(watcher.interval_s, low_bandwidth, _is_stalled)
+    pacer = Pacer(low_bandwidth, _is_stalled)
     viewer = Viewer(Pages(watcher, waiting_for), pacer, can_draw_unicode())
     modes = termios.tcgetattr(0)
 
@@ -65,6 +69,7 @@ def show(
     signal.signal(signal.SIGHUP, leave_at_once)
     threading.Thread(target=wait_for_hang_up, daemon=True).start()
     _forgive_invalid_input()
+    _doze_between_keys()
     with _clicks_and_wheel():
         asyncio.run(run())
     return viewer.return_code or 0
@@ -90,3 +95,21 @@ def _forgive_invalid_input() -> None:
     vars(linux_driver)["getincrementaldecoder"] = lambda encoding: functools.partial(
         codecs.getincrementaldecoder(encoding), errors="replace"
     )
+
+
+class _DozingSelector(selectors.SelectSelector):
+    """Input wakes it at once. Its timeout only serves a lone escape, and quitting, after a key."""
+
+    _last_input = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        is_idle = self.get_map() and time.monotonic() - self._last_input > _DOZE_S
+        if events := super().select(_DOZE_S if is_idle else timeout):
+            self._last_input = time.monotonic()
+        return events
+
+
+def _doze_between_keys() -> None:
+    """Textual looks for input ten times a second, which costs half as much as drawing does."""
+    members = vars(selectors) | {"SelectSelector": _DozingSelector}
+    vars(linux_driver)["selectors"] = types.SimpleNamespace(**members)

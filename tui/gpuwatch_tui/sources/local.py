@@ -1,5 +1,6 @@
 """Samples the machine that the viewer runs on."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -14,7 +15,7 @@ from gpuwatch.hardware.gpu_monitor import GpuMonitor
 from gpuwatch.hardware.host import HostReader
 from gpuwatch.records import redaction
 from gpuwatch.records.structs import ProcessId
-from gpuwatch_tui.model.machine import Machine, Owner
+from gpuwatch_tui.model.machine import Machine, Owner, Usage
 
 _RATES_NEED_S = 0.3
 _OWNER_PERIOD_S = 10.0
@@ -39,6 +40,7 @@ class LocalSampler:
         )
         self._host = HostReader()
         self._owners_read = 0.0
+        self._cpu_times: dict[ProcessId, tuple[float, float]] = {}  # when, and the seconds so far
 
     @property
     def settled(self) -> bool:
@@ -61,6 +63,20 @@ class LocalSampler:
             known, self._owners_read = {}, time.monotonic()
         pids = {process.pid for sample in samples for process in sample.processes}
         machine.owners = {pid: known.get(pid) or _owner(pid) for pid in pids}
+        visible = [pid for pid, owner in machine.owners.items() if owner.user is not None]
+        machine.usage = self._usage(visible if machine.wants_usage else [])
+
+    def _usage(self, pids: list[int]) -> dict[int, Usage]:
+        earlier, self._cpu_times, usage = self._cpu_times, {}, {}
+        for pid in pids:
+            with contextlib.suppress(psutil.Error, OSError):
+                identity, process = processes.identify(pid), psutil.Process(pid)
+                now, spent_s = time.monotonic(), sum(process.cpu_times()[:2])
+                self._cpu_times[identity] = now, spent_s
+                then, before_s = earlier.get(identity, (now, 0.0))
+                cores = (spent_s - before_s) / (now - then) if now - then >= _RATES_NEED_S else None
+                usage[pid] = Usage(cores, process.memory_info().rss, processes.running_s(identity))
+        return usage
 
     def snapshot(self) -> Machine:
         """Waits for each GPU to answer or be given up on, and long enough to have rates."""

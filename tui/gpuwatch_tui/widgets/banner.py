@@ -8,6 +8,7 @@ from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.outputs import phrases
 from gpuwatch_tui.outputs.printing import clipped
 from gpuwatch_tui.syncing import live, status
+from gpuwatch_tui.widgets import training
 from gpuwatch_tui.widgets.scene import Scene
 from gpuwatch_tui.widgets.text import (
     FAINT,
@@ -24,17 +25,18 @@ from gpuwatch_tui.widgets.text import (
 )
 
 _STALE_S = 2.5
+_TRAINING = ("forward", "backward", "optimizer")
 _STARTING = "Pace and findings appear once the weights have been updated."
 
 
-def header(scene: Scene, width: int, note: str) -> Line:
+def header(scene: Scene, width: int, notes: list[str]) -> Line:
     right: Line = [(" PAUSED ", "reverse")] if scene.paused else []
     badges = [badge for name, badge in scene.badges.items() if name != live.NOTE]
     if scene.run is not None and (state := status.own_state(scene.run)):
         badges.insert(0, (f"W&B {state}", state == "failing"))
     if scene.run is not None and (loaded := scene.run.loaded) < 1:
         badges.append((f"history {int(100 * loaded)}% read", True))
-    for text, is_trouble in [*badges, *[(note, False)] * bool(note)]:
+    for text, is_trouble in [*badges, *((note, False) for note in notes)]:
         right.append((f"  {clipped(text, width // 2)}", WARNING if is_trouble else FAINT))
     if scene.position[1] > 1:
         right += clickable([(f"  {scene.position[0]}/{scene.position[1]}", FAINT)], "tab")
@@ -48,19 +50,18 @@ def header(scene: Scene, width: int, note: str) -> Line:
 
 
 def _run_status(scene: Scene, run: Run) -> list[Line]:
-    stuck = scene.verdict is not None and any(f.kind == "hang" for f in scene.verdict.findings)
-    state = run.state
+    stuck, state = scene.hang is not None, scene.state or ""
     style = {"running": "" if stuck else GOOD, "finished": ""}.get(state, TROUBLE)
     when = units.elapsed(run.t_ns / 1e9)
     if scene.paused:
         when = f"{units.elapsed(scene.end_ns / 1e9)} of {when}"
     parts: list[Line] = [
         [(state, style), (f" {when}", "")],
-        [("step ", FAINT), (f"{run.steps(scene.end_ns if scene.paused else None):,}", "")],
+        [("step ", FAINT), (f"{scene.steps:,}", "")],
     ]
     if stuck and state == "running":
         parts.append([("stuck", TROUBLE)])
-    if run.state == "running" and not scene.paused and run.lead.pulse.silent_s > _STALE_S:
+    if state == "running" and not scene.paused and run.lead.pulse.silent_s > _STALE_S:
         parts.append([(f"last heard {units.elapsed(run.lead.pulse.silent_s)} ago", WARNING)])
     if not scene.is_whole_run and (doing := phrases.activity(run.lead, scene.end_ns)):
         parts.append([(doing, "italic")])
@@ -97,9 +98,13 @@ def _no_job(scene: Scene, width: int) -> list[Line]:
 
 def _diagnosis(scene: Scene, run: Run, verdict: Verdict, width: int, height: int) -> list[Line]:
     others = list(verdict.findings)
-    if run.error and not scene.paused:
-        lines = paragraph(run.error, width, TROUBLE, "▲ ", most=2)
-        lines += paragraph(phrases.last_memory(run.culprit) or "", width, "", "  ", most=1)
+    if scene.error:
+        lines = paragraph(scene.error, width, TROUBLE, "▲ ", most=2)
+        if memory := phrases.last_memory(run.culprit):
+            readings = f"  {memory}"
+            while len(readings) > width and ", " in readings:  # the Findings page has them all
+                readings = readings.rpartition(", ")[0]
+            lines.append([(readings, "")])
     elif others:
         first = others.pop(0)
         # What to do always gets a line.
@@ -110,7 +115,7 @@ def _diagnosis(scene: Scene, run: Run, verdict: Verdict, width: int, height: int
     else:
         mark, style = ("✓ ", GOOD) if verdict.judged else ("● ", "")
         lines = paragraph(phrases.all_clear(verdict, run), width, style, mark)
-        if run.state == "running" and not run.steps():
+        if scene.state == "running" and not scene.steps:
             lines += paragraph(_STARTING, width, FAINT, "  ")
     rest: list[Line] = [[(f"● {note}", FAINT)] for note in phrases.caveats(run)]
     rest = [[("▲ ", _style(f)), (phrases.summary(f, run), "")] for f in others] + rest
@@ -121,10 +126,19 @@ def _diagnosis(scene: Scene, run: Run, verdict: Verdict, width: int, height: int
         rest[:0] = paragraph(note, width, WARNING, "▲ ")
     elif note:
         rest.append([(f"● {note}", FAINT)])
+    if len(lines) == 1 and not rest and verdict.judged and not (verdict.findings or scene.error):
+        rest = _why_healthy(verdict, width)
     room = height - len(lines)
     if len(rest) > room > 0:
         rest[room - 1] = justified(rest[room - 1], [(f"  +{len(rest) - room}", FAINT)], width)
     return lines + rest
+
+
+def _why_healthy(verdict: Verdict, width: int) -> list[Line]:
+    share = sum(training.job_shares(verdict).get(phase, 0.0) for phase in _TRAINING)
+    mark = "~" * verdict.windows[0].last.data_sampled
+    text = f"  Forward, backward and the optimizer take {mark}{units.percent(share)} of the time."
+    return [[(text, FAINT)]] if share >= 0.5 and len(text) <= width else []
 
 
 def _style(finding: Finding) -> str:

@@ -24,8 +24,12 @@ class Canvas(Widget):
     def show(self, lines: list[Line]) -> str:
         """Each line must be as wide as the widget. Returns what to write to the terminal, since
         Textual would send every changed row whole. It draws only after a change of size."""
-        earlier, self._with_targets = self.lines, lines
-        self.lines = [self._as_sent(line) for line in lines]
+        earlier, given = self.lines, self._with_targets
+        self._with_targets = lines
+        self.lines = [
+            earlier[y] if given[y : y + 1] == [line] else self._as_sent(line)
+            for y, line in enumerate(lines)
+        ]
         if len(earlier) == len(lines) and self.size == self._shown_size:
             return changes.between(earlier, self.lines, has_colour=not self.app.no_color)
         self._shown_size = self.size

@@ -1,6 +1,7 @@
 """The escape sequences that turn one frame into the next, cell by cell."""
 
 import functools
+from collections.abc import Sequence
 from typing import Final
 
 from rich.color import ColorSystem
@@ -17,14 +18,18 @@ def between(earlier: list[Line], later: list[Line], has_colour: bool) -> str:
     for y, (old, new) in enumerate(zip(earlier, later, strict=True), 1):
         if old == new:
             continue
-        cells, at = _cells(new), None
-        for x in _to_send(old, new, cells):
-            if at != x:
-                parts.append(f"\x1b[{y};{x + 1}H" if at is None else f"\x1b[{x - at}C")
-            character, style = cells[x]
-            if style != pen and not (character == " " and _hides(style) and _hides(pen)):
-                parts.append(_escape(pen := style, has_colour))
-            parts.append(character)
+        characters, styles = _cells(new)
+        at = None
+        for x in _to_send(old, new, characters):
+            if at is None:
+                parts.append(f"\x1b[{y};{x + 1}H")
+            elif x - at > _LONGEST_RESENT:
+                parts.append(f"\x1b[{x - at}C")
+            for cell in range(x if at is None or x - at > _LONGEST_RESENT else at, x + 1):
+                character, style = characters[cell], styles[cell]
+                if style != pen and not (character == " " and _hides(style) and _hides(pen)):
+                    parts.append(_escape(pen := style, has_colour))
+                parts.append(character)
             at = x + 1
     return "".join(parts) + "\x1b[m" * bool(pen)
 
@@ -39,24 +44,33 @@ def parsed(style: str) -> Style:
     return Style.parse(style.strip() or "none")
 
 
-def _cells(line: Line) -> list[tuple[str, str]]:
-    cells: list[tuple[str, str]] = []
+def _cells(line: Line) -> tuple[str, list[str]]:
+    """The characters, and the style of each."""
+    characters = ""
+    styles: list[str] = []
     for text, style in line:
-        blank = (" ", "" if _hides(style) else style)
-        cells += [blank if character == " " else (character, style) for character in text]
-    return cells
+        characters += text
+        styles += [style] * len(text)
+    return characters, styles
 
 
-def _to_send(old: Line, new: Line, cells: list[tuple[str, str]]) -> list[int]:
-    before = _cells(old)
-    text = "".join([text for text, _ in (*old, *new)])
-    if len(before) != len(cells) or not is_narrow(text):
-        return list(range(len(cells)))
+def _to_send(old: Line, new: Line, characters: str) -> Sequence[int]:
+    before, styles = _cells(old)
+    if len(before) != len(characters) or not (is_narrow(before) and is_narrow(characters)):
+        return range(len(characters))
     places: list[int] = []
-    for x in [x for x, cell in enumerate(cells) if cell != before[x]]:
-        if places and x - places[-1] <= _LONGEST_RESENT + 1:
-            places += range(places[-1] + 1, x)
-        places.append(x)
+    end = 0
+    for text, style in new:
+        start, end = end, end + len(text)
+        if styles[start:end].count(style) != end - start:
+            places += [
+                x
+                for x, character in enumerate(text, start)
+                if character != before[x]
+                or (style != styles[x] and not (character == " " and _hides(style + styles[x])))
+            ]
+        elif text != before[start:end]:
+            places += [x for x, character in enumerate(text, start) if character != before[x]]
     return places
 
 

@@ -1,14 +1,14 @@
 """The GPU table, the host's line, and their history."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import NamedTuple
 
 from gpuwatch.records.structs import GpuSample
 from gpuwatch_tui import units
 from gpuwatch_tui.model.machine import faults, throttle_reasons
-from gpuwatch_tui.model.series import mean
 from gpuwatch_tui.outputs import phrases
-from gpuwatch_tui.widgets import charts
+from gpuwatch_tui.widgets import charts, columns
 from gpuwatch_tui.widgets.scene import GpuTrack, Scene
 from gpuwatch_tui.widgets.text import (
     FAINT,
@@ -43,7 +43,7 @@ def gpu_table(scene: Scene, width: int) -> list[Line]:
     spark_width = max(0, flexible * 3 // 5)
     bar_width = max(0, min(24, flexible - spark_width))
     spark_width = max(0, flexible - bar_width)
-    is_now = scene.run is not None and scene.run.state != "running" and scene.machine_ns is not None
+    is_now = scene.state not in (None, "running") and scene.machine_ns is not None
     heading = f"GPU  {'name':20}" * is_wide or "GPU  "
     load = "utilisation" + " now" * is_now
     load = load if len(load) < spark_width + 6 else "busy"
@@ -79,7 +79,11 @@ def gpu_table(scene: Scene, width: int) -> list[Line]:
 
 
 def trouble(track: GpuTrack) -> Line:
-    if found := faults(track.sample) + throttle_reasons(track.sample, faults_only=True):
+    sample = track.sample
+    is_plain = sample.state == "ok" and not (
+        sample.xids or sample.ecc_errors or sample.clock_reasons
+    )
+    if not is_plain and (found := faults(sample) + throttle_reasons(sample, faults_only=True)):
         return [(f"▲ {', '.join(found)}", TROUBLE)]
     return [(f"{units.elapsed(track.age_s)} old", WARNING)] if track.age_s > _STALE_S else []
 
@@ -97,10 +101,8 @@ def _remark(track: GpuTrack) -> Line:
 def spark(scene: Scene, track: GpuTrack, width: int) -> Line:
     if width < 1:
         return []
-    history = charts.columns(
-        track.histories, lambda sample: sample.utilization_pct, scene.span_ns, width
-    )
-    return [(charts.sparkline(history, 100), GPU_COLOUR)]
+    history = columns.readings(track.histories, "spark", UTILISATION.value, scene.span_ns, width)
+    return [(charts.sparkline(history), GPU_COLOUR)]
 
 
 def _memory(sample: GpuSample, bar_width: int) -> Line:
@@ -120,7 +122,7 @@ def _memory(sample: GpuSample, bar_width: int) -> Line:
 def host_line(scene: Scene, width: int) -> Line:
     parts = [labelled(*figure) for figure in phrases.host_figures(scene.host)] if scene.host else []
     run = scene.run
-    if run is not None and (scene.machine_ns is None or run.state == "running"):
+    if run is not None and (scene.machine_ns is None or scene.state == "running"):
         jobs = [job for process in run.ranks if (job := process.job.at(scene.end_ns))]
         busy = [job.cores_busy for job in jobs if job.cores_busy is not None]
         memory = sum((job.memory_bytes or 0) + (job.workers_memory_bytes or 0) for job in jobs)
@@ -137,7 +139,7 @@ class Plot(NamedTuple):
     colour: str
 
 
-UTILISATION = Plot("utilisation", lambda s: s.utilization_pct, 100, "{:.0f}%".format, GPU_COLOUR)
+UTILISATION = Plot("utilisation", attrgetter("utilization_pct"), 100, "{:.0f}%".format, GPU_COLOUR)
 
 
 def gpu_chart(
@@ -145,8 +147,12 @@ def gpu_chart(
 ) -> list[Line]:
     """The mean of a reading over the given GPUs."""
     count = max(1, width - charts.AXIS_WIDTH)
-    each = [charts.columns(track.histories, plot.value, scene.span_ns, count) for track in tracks]
-    values = [mean(column) for column in zip(*each, strict=True)]
+    values = columns.mean_of(
+        [
+            columns.readings(t.histories, plot.title, plot.value, scene.span_ns, count)
+            for t in tracks
+        ]
+    )
     lines = charts.chart(
         scene,
         values,
@@ -165,14 +171,14 @@ def utilisation_chart(scene: Scene, width: int, height: int) -> list[Line]:
     if len(tracks) > _MOST_CHARTED:
         some = tracks[:: -(-len(tracks) // _MOST_CHARTED)]
         tracks, whose = some, f"{len(some)} of {len(tracks):,} GPUs"
-    plot = UTILISATION._replace(title=f"utilisation, {whose}")
-    return gpu_chart(scene, tracks, plot, width, height)
+    _, *plot = gpu_chart(scene, tracks, UTILISATION, width, height)
+    return [[(f"utilisation, {whose}", FAINT)], *plot]
 
 
 def cpu_chart(scene: Scene, width: int, height: int) -> list[Line]:
     count = max(1, width - charts.AXIS_WIDTH)
     histories = scene.host_histories[::-1]
-    values = charts.columns(histories, lambda sample: sample.cores_busy, scene.span_ns, count)
+    values = columns.readings(histories, "CPU", lambda host: host.cores_busy, scene.span_ns, count)
     top = scene.host.cores if scene.host else 1
     plot = charts.chart(
         scene,

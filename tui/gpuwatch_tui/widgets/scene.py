@@ -1,16 +1,23 @@
 """All that a screen draws from: the state, and the moment and span that the user has chosen."""
 
 import math
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from gpuwatch.records.structs import GpuSample, HostSample
+from gpuwatch.records.structs import GpuSample, HostSample, RunState
+from gpuwatch_tui.diagnosis.finding import Finding
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.machine import Machine
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.series import Series
 from gpuwatch_tui.model.window import Window
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class GpuTrack(NamedTuple):
@@ -36,10 +43,29 @@ class Scene:
     job_pids: dict[int, str]
     badges: dict[str, tuple[str, bool]]  # a text, and whether it is trouble
 
+    @cached_property
+    def state(self) -> RunState | None:
+        """The run's, which asks every rank."""
+        return None if self.run is None else self.run.state
+
+    @cached_property
+    def error(self) -> str | None:
+        """Why the run ended, unless an earlier moment is on show."""
+        return None if self.run is None or self.paused else self.run.error
+
+    @cached_property
+    def steps(self) -> int:
+        return 0 if self.run is None else self.run.steps(self.end_ns if self.paused else None)
+
+    @cached_property
+    def hang(self) -> Finding | None:
+        findings = self.verdict.findings if self.verdict else ()
+        return next((finding for finding in findings if finding.kind == "hang"), None)
+
     @property
     def is_whole_run(self) -> bool:
         """The figures are those of the whole run, and not of the moment."""
-        return self.run is not None and self.run.state != "running" and not self.paused
+        return self.state not in (None, "running") and not self.paused
 
     @property
     def is_now(self) -> bool:
@@ -50,7 +76,7 @@ class Scene:
         """Of the time axis, where that does not end now."""
         if self.run is None:
             return "paused" if self.paused else None
-        is_past = self.paused or self.run.state != "running" or self.machine.behind_s
+        is_past = self.paused or self.state != "running" or self.machine.behind_s
         return "" if is_past else None
 
     @cached_property
@@ -59,7 +85,7 @@ class Scene:
         if self.run is None:
             return self.end_ns
         start = self.run.lead.start
-        if self.run.state == "running":
+        if self.state == "running":
             if start is None or start.process.boot != self.machine.boot:
                 return None
             return start.monotonic_ns + self.end_ns if self.paused else self.now_ns
@@ -69,8 +95,10 @@ class Scene:
     @cached_property
     def gpus(self) -> list[GpuTrack]:
         """By index; or by rank, where several nodes each have a GPU 0."""
-        tracks = [track for track in self._tracks() if self.machine.shows(track.sample.index)]
-        tracks.sort(key=lambda track: track.sample.index)
+        tracks = self._tracks()
+        if self.machine.chosen is not None:
+            tracks = [track for track in tracks if self.machine.shows(track.sample.index)]
+        tracks.sort(key=attrgetter("sample.index"))
         if _repeats_an_index(tracks):
             tracks.sort(key=lambda track: track.user.process.rank if track.user else math.inf)
         return tracks
@@ -88,17 +116,21 @@ class Scene:
     def _tracks(self) -> list[GpuTrack]:
         recorded: dict[str | int, GpuTrack] = {}
         for window in self.verdict.windows if self.verdict else ():
-            end_ns = self.end_ns if self.paused else window.process.t_ns
-            is_live = window.process.state == "running" and not self.paused
-            unheard_s = window.process.overdue_s + self.machine.behind_s if is_live else 0.0
-            for index, series in window.process.gpus.items():
+            process = window.process
+            if not process.gpus:
+                continue
+            end_ns = self.end_ns if self.paused else process.t_ns
+            unheard_s = 0.0 if self.paused else process.overdue_s + self.machine.behind_s
+            if unheard_s and process.is_over:
+                unheard_s = 0.0
+            for index, series in process.gpus.items():
                 if (sample := series.at(end_ns)) is not None:
                     age_s = (end_ns - sample.t_ns) / 1e9 + unheard_s
                     track = GpuTrack(sample, age_s, [(series, end_ns)], window)
                     recorded.setdefault(sample.uuid or index, track)
         if self.machine_ns is None:
             return list(recorded.values())
-        if self.run is not None and self.run.state != "running":
+        if self.state not in (None, "running"):
             recorded = {}
         tracks = []
         for index, series in self.machine.gpus.items():
@@ -112,7 +144,7 @@ class Scene:
     @cached_property
     def host_histories(self) -> list[tuple[Series[HostSample], int]]:
         histories = [] if self.machine_ns is None else [(self.machine.host, self.machine_ns)]
-        if self.run is not None and (self.machine_ns is None or self.run.state == "running"):
+        if self.run is not None and (self.machine_ns is None or self.state == "running"):
             histories += [(p.host, self.end_ns) for p in self.run.ranks if p.host.items][:1]
         return histories
 
@@ -134,6 +166,23 @@ class Scene:
         if any(map(self.machine.shows, self.machine.gpus)):
             return "No GPU was recorded at this time"
         return self.machine.no_gpu_reason or "Waiting for the NVIDIA driver"
+
+
+def per_verdict(work: Callable[Concatenate[Verdict, P], T]) -> Callable[Concatenate[Verdict, P], T]:
+    """Keeps the last result: a verdict outlasts several frames and keys. Do not change it."""
+    last: tuple[weakref.ref[Verdict], object, T] | None = None
+
+    def kept(verdict: Verdict, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        nonlocal last
+        if last is None or last[0]() is not verdict or last[1] != (arguments, keywords):
+            last = (
+                weakref.ref(verdict),
+                (arguments, keywords),
+                work(verdict, *arguments, **keywords),
+            )
+        return last[2]
+
+    return kept
 
 
 def _repeats_an_index(tracks: list[GpuTrack]) -> bool:

@@ -1,7 +1,6 @@
 """Throughput, the step chart, and where the time goes by phase and by line."""
 
 import math
-import statistics
 from collections.abc import Iterable
 from itertools import cycle
 from typing import Final
@@ -11,16 +10,16 @@ from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import where
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.goal import headway
-from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.model.window import Window, by_line, mean_time_s
+from gpuwatch_tui.model.window import SiteTotal, Window, by_line, mean_time_s
 from gpuwatch_tui.outputs import phrases
-from gpuwatch_tui.widgets import charts
-from gpuwatch_tui.widgets.scene import Scene
+from gpuwatch_tui.widgets import charts, columns
+from gpuwatch_tui.widgets.scene import Scene, per_verdict
 from gpuwatch_tui.widgets.text import (
     FAINT,
     GOOD,
     STRONG,
+    STUCK_COLOUR,
     TROUBLE,
     Line,
     fitted,
@@ -70,7 +69,7 @@ def progress_bar(scene: Scene, run: Run, width: int) -> list[Line]:
         parts.append(
             labelled("epoch", f"{ahead.epoch:,}" + f"/{ahead.epochs or 0:,}" * bool(ahead.epochs))
         )
-    if ahead.left_s is not None:
+    if ahead.left_s is not None and scene.hang is None:
         parts.append([(f"~{units.elapsed(ahead.left_s)}", STRONG), (" left", FAINT)])
     line = spaced(parts, width)
     if ahead.total_steps and (room := width - width_of(line) - 3) > 4:
@@ -80,43 +79,33 @@ def progress_bar(scene: Scene, run: Run, width: int) -> list[Line]:
 
 def step_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
     """Each column is the slowest step in it, in the colour of that step's longest phase."""
-    count = max(1, width - charts.AXIS_WIDTH)
-    start_ns = scene.end_ns - scene.span_ns
-    column_ns = scene.span_ns / count
-    # Edges stay put as time passes, so the chart slides and does not shimmer.
-    shift = math.floor(scene.end_ns / column_ns) + 1 - count
-    worst: list[float | None] = [None] * count
-    colours = [""] * count
-
-    def draw(began_ns: int, ended_ns: int, step_ns: int, phase: str) -> None:
-        last = min(count - 1, int(ended_ns / column_ns) - shift)
-        # A step shares its first column with the one before, and leaves it to that one.
-        first = (
-            min(last, int(began_ns / column_ns) - shift + 1) if began_ns < scene.end_ns else count
-        )
-        for column in range(max(0, first), last + 1):
-            if step_ns / 1e9 > (worst[column] or 0):
-                worst[column], colours[column] = step_ns / 1e9, phase_colour(phase)
-
-    stretches = run.lead.steps.stretches
-    straddling = stretches.after(scene.end_ns + 1)
-    for stretch in [*stretches.between(start_ns, scene.end_ns), *filter(None, [straddling])]:
-        draw(
-            stretch.t_ns - stretch.duration_ns, stretch.t_ns, stretch.worst_ns, stretch.worst_phase
-        )
-    last, now = stretches.latest, run.lead.progress.latest
-    if last is not None and now is not None and run.state != "finished":
+    grid = columns.Grid.ending(scene.end_ns, scene.span_ns, max(1, width - charts.AXIS_WIDTH))
+    history, now = run.lead.steps, run.lead.progress.latest
+    slowest = columns.slowest_steps(history.stretches, grid)
+    last, usual_ns = history.stretches.latest, history.usual_ns or 0
+    if last is not None and now is not None and scene.state != "finished":
         # A stall shows while it is still going on.
-        since_ns = max(last.t_ns, run.lead.steps.profiled_until_ns)
+        since_ns = max(last.t_ns, history.profiled_until_ns)
         late_ns = 0 if now.activity in ("profiling", IDLE) else now.t_ns - since_ns
-        if late_ns > 2 * (run.lead.steps.usual_ns or 0) and (late_ns > 1e9 or not now.device_timed):
-            draw(since_ns, now.t_ns, late_ns, now.activity)
-    known = sorted(filter(None, worst)) or [1.0]
-    usual_s = (run.lead.steps.usual_ns or 0) / 1e9
-    tallest = _TALLEST_IN_MEDIANS * max(usual_s, statistics.median_low(set(known)))
-    top = charts.round_up(min(known[-1], tallest))
+        if late_ns > 2 * usual_ns and (late_ns > 1e9 or not now.device_timed):
+            doing = now.activity if scene.hang is None else ""
+            columns.add_step(slowest, grid, since_ns, now.t_ns, (late_ns, doing))
+    times_s = [step_ns / 1e9 or None for step_ns, _ in slowest]
+    known = sorted(set(filter(None, times_s))) or [1.0]
+    # A low chart has no room for both the usual step and the stalls.
+    medians = min(_TALLEST_IN_MEDIANS, max(2, height // 2))
+    top = charts.round_up(
+        min(known[-1], medians * max(usual_ns / 1e9, known[(len(known) - 1) // 2]))
+    )
+    colours = {p: phase_colour(p) if p else STUCK_COLOUR for p in {phase for _, phase in slowest}}
     return charts.chart(
-        scene, worst, colours, height=height, top=top, label=units.duration, title="step time"
+        scene,
+        times_s,
+        [colours[phase] for _, phase in slowest],
+        height=height,
+        top=top,
+        label=units.duration,
+        title="step time",
     )
 
 
@@ -129,13 +118,26 @@ def phase_shares(windows: list[Window]) -> dict[str, float]:
     return {phase: spent / total_s for phase, spent in time_s.items() if spent / total_s >= 0.005}
 
 
+@per_verdict
+def job_shares(verdict: Verdict) -> dict[str, float]:
+    return phase_shares(verdict.windows)
+
+
+@per_verdict
+def job_phases(verdict: Verdict, width: int, most_lines: int) -> list[Line]:
+    sampled = any(window.last.data_sampled for window in verdict.windows)
+    return phase_bar(job_shares(verdict), width, most_lines, sampled=sampled)
+
+
 def phase_bar(
-    windows: list[Window], width: int, most_lines: int, like: Iterable[str] = ()
+    shares: dict[str, float],
+    width: int,
+    most_lines: int,
+    like: Iterable[str] = (),
+    sampled: bool = False,
 ) -> list[Line]:
     """`like` has the phases of another bar, whose textures this one should share."""
-    shares = phase_shares(windows)
     textures = dict(zip(dict.fromkeys([*like, *shares]), cycle(_TEXTURES)))
-    sampled = any(window.last.data_sampled for window in windows)
     bar: Line = []
     legend: dict[str, Line] = {}
     so_far = 0.0
@@ -155,28 +157,36 @@ def phase_bar(
     return [bar, *lines]
 
 
+@per_verdict
 def line_table(verdict: Verdict, width: int, most: int) -> list[Line]:
     """The lines that the training thread is found on, and those that its workers are."""
-    window, line_width = verdict.windows[0], max(4, min(52, width // 2 - 6))
-    rows: list[Line] = []
+    window = verdict.windows[0]
+    shown: list[tuple[float, SiteTotal]] = []
     for in_worker, room in ((False, most), (True, most // 3)):
-        totals = by_line(window.sites(in_worker=in_worker), key=lambda total: total.phase)
+        sites = window.sites(in_worker=in_worker)
+        # As in the bar of phases, start-up counts only while there is nothing else.
+        sites = [total for total in sites if total.phase != "startup"] or sites
+        totals = by_line(sites, key=lambda total: total.phase)
         whole_s = sum(total.seconds for total in totals)
-        found: list[Line] = [
-            [
-                (f"{'~' + units.percent(total.seconds / whole_s):>5}  ", ""),
-                *fitted(
-                    [("in workers" if in_worker else total.phase, phase_colour(total.phase))], 12
-                ),
-                *fitted([(where(total.site.place), "")], line_width),
-                (" " + _shortened(total.site.call or ""), FAINT),
-            ]
-            for total in totals[:room]
-            if total.seconds >= 0.01 * whole_s > 0
+        found = [(t.seconds / whole_s, t) for t in totals[:room] if t.seconds >= 0.01 * whole_s > 0]
+        shown = shown[: most - len(found)] + found
+    if not shown:
+        return []
+    phases = ["in workers" if total.in_worker else total.phase for _, total in shown]
+    places = [where(total.site.place) for _, total in shown]
+    phase_width = min(16, max(10, *map(len, phases))) + 2
+    line_width = max(4, min(width // 2, max(width // 5, *map(len, places)) + 1))
+    heading = f" time  {'phase':{phase_width}}{'line':{line_width}} calling"
+    rows: list[Line] = [
+        [
+            (f"{'~' + units.percent(share):>5}  ", ""),
+            *fitted([(phase, phase_colour(total.phase))], phase_width),
+            *fitted([(place, "")], line_width),
+            (" " + _shortened(total.site.call or ""), FAINT),
         ]
-        rows = rows[: most - len(found)] + found
-    heading = f" time  {'phase':12}{'line':{line_width}} calling"
-    return [[(heading, FAINT)], *rows] if rows else []
+        for (share, total), phase, place in zip(shown, phases, places, strict=True)
+    ]
+    return [[(heading, FAINT)], *rows]
 
 
 def _shortened(call: str) -> str:
@@ -186,48 +196,18 @@ def _shortened(call: str) -> str:
 
 
 def throughput_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
-    count = max(1, width - charts.AXIS_WIDTH)
-    unit = (
-        "tokens"
-        if run.tokens() is not None
-        else "samples"
-        if run.samples() is not None
-        else "steps"
-    )
-    rates: list[float | None] = [None] * count
+    grid = columns.Grid.ending(scene.end_ns, scene.span_ns, max(1, width - charts.AXIS_WIDTH))
+    now = run.lead.progress.items[-1]
+    unit = "tokens" if now.tokens is not None else "samples" if now.samples is not None else "steps"
     ranks = run.ranks if unit != "steps" else run.ranks[:1]
     some = ranks[:: -(-len(ranks) // _MOST_CHARTED)]
-    for process in some:
-        for column, rate in enumerate(_block_rates(scene, process, unit, count)):
-            if rate is not None:
-                rates[column] = (rates[column] or 0) + rate * len(ranks) / len(some)
+    each = [columns.rates(process.steps.blocks, unit == "steps", grid) for process in some]
+    # Ranks report in turn, so one that has not yet is taken to be like the others.
+    rates = [rate and rate * len(ranks) for rate in columns.mean_of(each)]
     top = charts.round_up(max(filter(None, rates), default=1))
     plot = charts.chart(scene, rates, "green", height=height - 2, top=top, label=units.compact)
     title = f"{unit}/s" if len(some) == len(ranks) else f"~{unit}/s, from {len(some)} ranks"
     return [[(title, FAINT)], *plot]
-
-
-def _block_rates(scene: Scene, process: Process, unit: str, count: int) -> list[float | None]:
-    """Each block's work is spread evenly over its time."""
-    start_ns, column_ns = scene.end_ns - scene.span_ns, scene.span_ns / count
-    work, covered_ns = [0.0] * count, [0.0] * count
-    blocks = process.steps.blocks
-    for block in [
-        *blocks.between(start_ns, scene.end_ns),
-        *filter(None, [blocks.after(scene.end_ns + 1)]),
-    ]:
-        duration_ns = block.time_ns.total()
-        began, ended = (
-            (block.t_ns - duration_ns - start_ns) / column_ns,
-            (block.t_ns - start_ns) / column_ns,
-        )
-        for column in range(max(0, int(began)), min(count, math.ceil(ended))):
-            inside_ns = (min(ended, column + 1) - max(began, column)) * column_ns
-            work[column] += (
-                (block.steps if unit == "steps" else block.work) * inside_ns / duration_ns
-            )
-            covered_ns[column] += inside_ns
-    return [done * 1e9 / ns if ns > 0 else None for done, ns in zip(work, covered_ns, strict=True)]
 
 
 def scalar_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
@@ -236,8 +216,8 @@ def scalar_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
     names = list(series.latest.values) if series.latest else []
     name = next((name for name in names if "loss" in name.lower()), "".join(names[:1]))
     count = max(1, width - charts.AXIS_WIDTH)
-    values = charts.columns(
-        [(series, scene.end_ns)], lambda s: s.values.get(name), scene.span_ns, count
+    values = columns.readings(
+        [(series, scene.end_ns)], name, lambda s: s.values.get(name), scene.span_ns, count
     )
     known = [value for value in values if value is not None] or [0.0]
     bottom, top = charts.round_range(min(known), max(known))
