@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpuwatch.hardware import kernel
+
 _UNLIMITED_V1 = 1 << 60
 
 
@@ -31,42 +33,47 @@ class Cgroup:
     def cpu(self) -> CpuUse | None:
         if self._cpu is None or (cores := _cpu_limit(self._cpu)) is None:
             return None
-        stat = _counters(self._cpu / "cpu.stat")
-        used_s = stat["usage_usec"] / 1e6 if "usage_usec" in stat else None
+        stat = _read(self._cpu, "cpu.stat")
+        used_us = kernel.counter(stat, b"usage_usec")
+        used_s = None if used_us is None else used_us / 1e6
         for folder in self._v1_accounts:
             if len(folder.parts) == len(self._cpu.parts):
-                used_ns = _number(folder / "cpuacct.usage")
+                used_ns = _number(folder, "cpuacct.usage")
                 used_s = None if used_ns is None else used_ns / 1e9
-        return CpuUse(cores, used_s, stat.get("nr_periods"), stat.get("nr_throttled"))
+        periods = kernel.counter(stat, b"nr_periods")
+        return CpuUse(cores, used_s, periods, kernel.counter(stat, b"nr_throttled"))
 
     def memory(self) -> tuple[int, int] | None:
         """Used and allowed bytes. Page cache that the kernel can drop does not count as used."""
         folder = self._memory
         if folder is None or (limit := _memory_limit(folder)) is None:
             return None
-        used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes")
+        used = _number(folder, "memory.current") or _number(folder, "memory.usage_in_bytes")
         if used is None:
             return None
-        stat = _counters(folder / "memory.stat")
+        stat = _read(folder, "memory.stat")
         cache = sum(
-            stat.get(f"total_{name}", stat.get(name, 0))
-            for name in ("inactive_file", "active_file")
+            kernel.counter(stat, b"total_" + name) or kernel.counter(stat, name) or 0
+            for name in (b"inactive_file", b"active_file")
         )
         return max(0, used - cache), limit
 
 
 def oom_kills(file: Path) -> int | None:
-    return _counters(file).get("oom_kill")
+    try:
+        return kernel.counter(kernel.head(file), b"oom_kill")
+    except OSError:
+        return None
 
 
 def _controller_folders(proc: Path) -> dict[str, list[Path]]:
     """For each controller ("" is version 2): this process's folder, then its ancestors."""
     paths = {}
-    for line in _text(proc / "cgroup").splitlines():
+    for line in _lines(proc / "cgroup"):
         _, controllers, path = line.split(":", 2)
         paths.update(dict.fromkeys(controllers.split(","), Path(path)))
     folders = {}
-    for line in _text(proc / "mountinfo").splitlines():
+    for line in _lines(proc / "mountinfo"):
         mount, _, filesystem = line.partition(" - ")
         if not filesystem.startswith("cgroup"):
             continue
@@ -84,31 +91,33 @@ def _tightest(limits: dict[Path, float | None] | dict[Path, int | None]) -> Path
 
 
 def _cpu_limit(folder: Path) -> float | None:
-    words = _text(folder / "cpu.max").split() or [
-        _text(folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")
+    words = _read(folder, "cpu.max").split() or [
+        _read(folder, f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")
     ]
-    if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+    if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
         return int(words[0]) / int(words[1])
     return None
 
 
 def _memory_limit(folder: Path) -> int | None:
-    limit = _number(folder / "memory.max") or _number(folder / "memory.limit_in_bytes")
+    limit = _number(folder, "memory.max") or _number(folder, "memory.limit_in_bytes")
     return limit if limit and limit < _UNLIMITED_V1 else None
 
 
-def _text(file: Path) -> str:
+def _lines(file: Path) -> list[str]:
     try:
-        return file.read_text(errors="replace")
+        return file.read_text(errors="replace").splitlines()
     except OSError:
-        return ""
+        return []
 
 
-def _number(file: Path) -> int | None:
-    text = _text(file).strip()
-    return int(text) if text.isdecimal() else None
+def _read(folder: Path, name: str) -> bytes:
+    try:
+        return kernel.head(f"{folder}/{name}")
+    except OSError:
+        return b""
 
 
-def _counters(file: Path) -> dict[str, int]:
-    pairs = (line.split() for line in _text(file).splitlines())
-    return {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdecimal()}
+def _number(folder: Path, name: str) -> int | None:
+    text = _read(folder, name).strip()
+    return int(text) if text.isdigit() else None

@@ -21,6 +21,8 @@ class Counters:
         self._handle = handle
         self._samples: list[Any] = []
         self._primed = False
+        self._request: Any = None
+        self._answers: dict[int, Any] = {}  # by metric: where in the request each is written
         if not enabled:
             calls.missing[READING] = SWITCHED_OFF
         else:
@@ -29,6 +31,12 @@ class Counters:
     def _allocate(self) -> list[Any]:
         if not pynvml.nvmlGpmQueryDeviceSupport(self._handle).isSupportedDevice:
             raise pynvml.NVMLError(NOT_SUPPORTED)
+        request = self._request = pynvml.c_nvmlGpmMetricsGet_t()
+        request.version = pynvml.NVML_GPM_METRICS_GET_VERSION
+        request.numMetrics = len(_METRICS)
+        self._answers = dict(zip(_METRICS, request.metrics, strict=False))
+        for metric, answer in self._answers.items():
+            answer.metricId = metric
         return [pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()]
 
     def read(self) -> dict[int, float]:
@@ -42,13 +50,10 @@ class Counters:
         self._primed = True
         if not had_earlier:
             return {}
-        request = pynvml.c_nvmlGpmMetricsGet_t()
-        request.version = pynvml.NVML_GPM_METRICS_GET_VERSION
-        request.numMetrics = len(_METRICS)
-        request.sample1, request.sample2 = self._samples
-        for slot, metric in enumerate(_METRICS):
-            request.metrics[slot].metricId = metric
-        pynvml.nvmlGpmMetricsGet(request)
-        answers = request.metrics[: len(_METRICS)]
-        # A NaN fails the comparison too.
-        return {m.metricId: m.value for m in answers if m.nvmlReturn == 0 and m.value >= 0}
+        self._request.sample1, self._request.sample2 = self._samples
+        pynvml.nvmlGpmMetricsGet(self._request)
+        return {
+            metric: value
+            for metric, answer in self._answers.items()
+            if answer.nvmlReturn == 0 and (value := answer.value) >= 0  # which a NaN is not
+        }

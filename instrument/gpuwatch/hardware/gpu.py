@@ -1,4 +1,4 @@
-"""Reads one GPU. Every call can hang, so each card is read on a thread of its own."""
+"""Reads one GPU. Every call can hang, so `GpuMonitor` makes them on threads of its own."""
 
 import re
 import time
@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Final, TypeVar
 
-import psutil
 import pynvml
 
 from gpuwatch.hardware import gpm, nvml
+from gpuwatch.hardware.host import system_memory
 from gpuwatch.records.structs import GpuProcess, GpuSample, GpuState, MigSlice
 
 T = TypeVar("T")
@@ -78,13 +78,12 @@ class Gpu:
             return self.unread(t_ns, failure)
         shared = total is None and _INTEGRATED.search(self.name or "") is not None
         if shared:
-            system = psutil.virtual_memory()
-            used, total = system.total - system.available, system.total
+            used, total = system_memory()
         power_w = None if power_mw is None else power_mw / 1000
         energy_j, energy_estimated = self._energy(power_w)
         activity = self._activity(None, handle)
         pcie_out, pcie_in = activity.get(gpm.PCIE_OUT), activity.get(gpm.PCIE_IN)
-        slices = self._cached("slices", _PROCESSES_PERIOD_S, self._slices)
+        slices = self._seldom_there("slices", _PROCESSES_PERIOD_S, self._slices)
         processes = self._cached("processes", _PROCESSES_PERIOD_S, self._processes)
         self._collect_xids()
         return GpuSample(
@@ -140,6 +139,11 @@ class Gpu:
             self._cache[key] = (now, read())
         value: T = self._cache[key][1]
         return value
+
+    def _seldom_there(self, key: str, period_s: float, read: Callable[[], T]) -> T:
+        """What most cards do not have is asked for rarely, until there is some."""
+        has_some = key in self._cache and self._cache[key][1]
+        return self._cached(key, period_s if has_some else _SLOW_PERIOD_S, read)
 
     def _slow_readings(self) -> dict[str, Any]:
         handle, read = self._handle, self._calls.read
@@ -198,7 +202,8 @@ class Gpu:
                     raise pynvml.NVMLError(field.nvmlReturn)
             return [f.value.uiVal if f.valueType == 1 else f.value.ullVal for f in fields]
 
-        totals, now = self._calls.read("NVLink", totals_kib), time.monotonic()
+        totals = self._seldom_there("NVLink", 0, partial(self._calls.read, "NVLink", totals_kib))
+        now = time.monotonic()
         earlier, self._last_nvlink = self._last_nvlink, totals and (now, totals)
         if totals is None or earlier is None:
             return None
@@ -207,9 +212,13 @@ class Gpu:
         return (out / elapsed, into / elapsed) if min(out, into) >= 0 else None
 
     def _processes(self) -> list[GpuProcess]:
+        listed = partial(self._calls.processes, self._handle)
         if not self._every_process:
-            return self._calls.processes(self._handle, ("Compute",))
-        processes = self._calls.processes(self._handle, ("Compute", "Graphics", "MPSCompute"))
+            return listed(("Compute",))
+        others = self._seldom_there("others", 0, lambda: listed(("Graphics", "MPSCompute")))
+        processes = {process.pid: process for process in listed(("Compute",))}
+        for process in others:
+            processes.setdefault(process.pid, process)
         if not processes:
             return []
         since_us = int((time.time() - _PROCESSES_PERIOD_S) * 1e6)
@@ -217,7 +226,7 @@ class Gpu:
             "process load", lambda: pynvml.nvmlDeviceGetProcessUtilization(self._handle, since_us)
         )
         newest = {load.pid: load.smUtil for load in sorted(loads or (), key=lambda s: s.timeStamp)}
-        return [GpuProcess(p.pid, p.memory_bytes, newest.get(p.pid)) for p in processes]
+        return [GpuProcess(p.pid, p.memory_bytes, newest.get(p.pid)) for p in processes.values()]
 
     def _slice_handles(self) -> list[tuple[str | None, Any]]:
         handle, probe = self._handle, self._calls.probe

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Final
 
@@ -17,6 +17,8 @@ UNRESPONSIVE_AFTER_S: Final = 3.0
 _START_PATIENCE_S: Final = 10.0
 # Rates need two readings over 100 ms apart, so the second comes early.
 _FIRST_PERIOD_S: Final = 0.2
+_SLOW_ROUND_S: Final = 0.5
+_ROUND_CHECK_S: Final = 1.0
 _UNRESPONSIVE: Final = "The NVIDIA driver is not answering"
 
 
@@ -26,12 +28,14 @@ class _Card:
     wanted: bool
     latest: GpuSample | None = None
     reading_since: float | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class GpuMonitor:
     """Samples every GPU, or only those that `claim` accepts. `claim` runs on the GPU's thread.
 
     The threads are daemons, one to a card: a hung call holds up neither another card nor exit.
+    Reading every card in turn on one thread takes far less CPU, so that is tried first.
     """
 
     def __init__(
@@ -41,6 +45,7 @@ class GpuMonitor:
         counters: bool = True,
         claim: Callable[[Gpu], bool] | None = None,
         period_s: float = 1.0,
+        start_thread: Callable[[str, Callable[[], None]], object] = start_daemon,
     ) -> None:
         self._clock_ns = clock_ns
         self._counters = counters
@@ -51,7 +56,9 @@ class GpuMonitor:
         self._started = threading.Event()
         self._stopped = threading.Event()
         self._began = time.monotonic()
-        start_daemon("NVML", self._start)
+        self._start_thread = start_thread
+        self._are_apart = False
+        start_thread("NVML", self._start)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -88,19 +95,47 @@ class GpuMonitor:
             for index in range(count)
         ]
         self._started.set()
+        if every and count > 1:
+            self._start_thread("NVML", self._follow_all)
+            while not any(map(_is_held_up, self._cards)):
+                if self._stopped.wait(_ROUND_CHECK_S):
+                    return
+        self._are_apart = True
         for card in self._cards:
-            start_daemon("NVML", partial(self._follow, card))
+            self._start_thread("NVML", partial(self._follow, card))
+
+    def _follow_all(self) -> None:
+        for _ in self._rounds():
+            if self._are_apart:
+                return
+            now = time.monotonic()
+            for card in self._cards:
+                card.reading_since = now
+            for card in self._cards:
+                self._read(card)
 
     def _follow(self, card: _Card) -> None:
         while self._claim is not None and not (card.gpu.connect() and self._claim(card.gpu)):
             if self._stopped.wait(self._period_s):
                 return
         card.wanted = True
+        for _ in self._rounds():
+            self._read(card)
+
+    def _rounds(self) -> Iterator[None]:
+        yield
         period_s = min(_FIRST_PERIOD_S, self._period_s)
-        while True:
-            card.reading_since = time.monotonic()
+        while not self._stopped.wait(period_s):
+            yield
+            period_s = self._period_s
+
+    def _read(self, card: _Card) -> None:
+        with card.lock:  # the shared thread may still be inside it
+            card.reading_since = card.reading_since or time.monotonic()
             card.latest = card.gpu.read(self._clock_ns())
             card.reading_since = None
-            if self._stopped.wait(period_s):
-                return
-            period_s = self._period_s
+
+
+def _is_held_up(card: _Card) -> bool:
+    since = card.reading_since
+    return since is not None and time.monotonic() - since > _SLOW_ROUND_S

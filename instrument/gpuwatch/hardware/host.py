@@ -1,11 +1,10 @@
 """CPU, memory, disk and network of the machine, against the cgroup's limits where it has any."""
 
+import functools
 import os
 import re
-from pathlib import Path
 
-import psutil
-
+from gpuwatch.hardware import kernel
 from gpuwatch.hardware.cgroup import Cgroup, oom_kills
 from gpuwatch.hardware.rates import Rates, optional
 from gpuwatch.records.structs import HostSample, clean_text
@@ -13,6 +12,7 @@ from gpuwatch.records.structs import HostSample, clean_text
 # Their traffic is counted again on the device beneath, or never leaves the machine.
 _VIRTUAL_DISKS = re.compile(r"loop|z?ram|dm-|md\d")
 _VIRTUAL_NETWORKS = re.compile(r"lo$|veth|docker|br-|virbr|cni|flannel|cali|bond|.*\.\d+$")
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
 
 class HostReader:
@@ -38,8 +38,7 @@ class HostReader:
         else:
             cores, busy = self._cores, rate("cpu", optional(_busy_cpu_s))
 
-        system = optional(psutil.virtual_memory)
-        used, total = (system.total - system.available, system.total) if system else (None, None)
+        used, total = system_memory()
         limited = self.cgroup.memory()
         memory_limited = limited is not None and (total is None or limited[1] < total)
         if limited is not None and memory_limited:
@@ -69,21 +68,37 @@ class HostReader:
         )
 
     def _disk_bytes(self) -> int | None:
-        # psutil's total looks up every device in /sys on each call, at ten times the cost.
-        rows = (line.split() for line in Path("/proc/diskstats").read_bytes().splitlines())
+        rows = (row.split(None, 10) for row in kernel.table("/proc/diskstats"))
         sectors = [int(row[5]) + int(row[9]) for row in rows if row[2] in self._disks]
         return 512 * sum(sectors) if sectors else None
 
 
+def system_memory() -> tuple[int | None, int | None]:
+    """Used and total bytes."""
+    text = optional(lambda: kernel.head("/proc/meminfo")) or b""
+    total, available = kernel.counter(text, b"MemTotal:"), kernel.counter(text, b"MemAvailable:")
+    if total is None or available is None or available > total:  # as LXC can have it
+        return None, total and 1024 * total
+    return 1024 * (total - available), 1024 * total
+
+
 def _busy_cpu_s() -> float:
-    times = psutil.cpu_times()
+    _, user, nice, system, _, _, irq, softirq, _ = kernel.head("/proc/stat").split(None, 8)
     # Guest time is part of user time already, and stolen time is no work of this machine's.
-    return times.user + times.nice + times.system + times.irq + times.softirq
+    return sum(map(int, (user, nice, system, irq, softirq))) / _TICKS_PER_S
 
 
 def _network_bytes() -> dict[str, int]:
-    return {
-        clean_text(name, 32): counters.bytes_sent + counters.bytes_recv
-        for name, counters in psutil.net_io_counters(pernic=True, nowrap=False).items()
-        if not _VIRTUAL_NETWORKS.match(name)
-    }
+    moved = {}
+    for row in kernel.table("/proc/net/dev")[2:]:
+        name, _, columns = row.rpartition(b":")
+        if (interface := _physical_interface(name)) is not None:
+            counts = columns.split(None, 9)
+            moved[interface] = int(counts[0]) + int(counts[8])
+    return moved
+
+
+@functools.lru_cache(maxsize=1024)
+def _physical_interface(padded: bytes) -> str | None:
+    name = padded.strip().decode(errors="replace")
+    return None if _VIRTUAL_NETWORKS.match(name) else clean_text(name, 32)

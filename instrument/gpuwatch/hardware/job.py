@@ -2,74 +2,108 @@
 
 import os
 import time
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from typing import Final
 
-import psutil
-
+from gpuwatch.hardware import kernel
 from gpuwatch.hardware.processes import child_pids, queued_ns
 from gpuwatch.hardware.rates import Rates, optional
 from gpuwatch.records.structs import JobSample
 
+_PAGE_BYTES: Final = os.sysconf("SC_PAGESIZE")
+_TICKS_PER_S: Final = os.sysconf("SC_CLK_TCK")
+_WORKERS_IN_A_WAKE: Final = 4
 # Adding up a worker's private pages takes milliseconds, so it gets this share of a core at most.
-_PAGE_WALK_DUTY = 0.0025
+_PAGE_WALK_DUTY: Final = 0.0025
+_LONGEST_REST_NS: Final = 30_000_000_000
+_STEADY_SHARE: Final = 0.01
 
 
 class JobReader:
-    def __init__(self) -> None:
-        self._process = psutil.Process()
-        self._workers: dict[int, psutil.Process] = {}
+    """`breathe` is called between the parts of a long reading, to keep each wake short."""
+
+    def __init__(self, breathe: Callable[[], object] = lambda: None) -> None:
+        self._breathe = breathe
         self._rates = Rates()
-        self._workers_bytes: int | None = None
-        self._workers_read_ns: int | None = None
-        self._next_page_walk = 0.0
+        self._private = PrivateMemory(breathe)
 
     def read(self, t_ns: int, training_thread_id: int) -> JobSample:
-        self._find_workers()
         own = os.times()
         # A worker's time and disk traffic pass to its parent when it is reaped.
         cpu_s = own.user + own.system + own.children_user + own.children_system
-        disk_bytes = optional(lambda: _disk_bytes(self._process))
-        for worker in self._workers.values():
-            cpu_s += sum((optional(worker.cpu_times) or ())[:2])
-            if disk_bytes is not None:
-                disk_bytes += optional(partial(_disk_bytes, worker)) or 0
+        disk_bytes = optional(partial(_disk_bytes, "self"))
+        resident: dict[int, int] = {}
+        for number, pid in enumerate(child_pids(), 1):
+            if (use := optional(partial(_cpu_s_and_resident_bytes, pid))) is not None:
+                cpu_s += use[0]
+                resident[pid] = use[1]
+                if disk_bytes is not None:
+                    disk_bytes += optional(partial(_disk_bytes, pid)) or 0
+            if number % _WORKERS_IN_A_WAKE == 0:
+                self._breathe()
+        self._private.update(t_ns, resident)
         return JobSample(
             t_ns,
             optional(lambda: len(os.sched_getaffinity(training_thread_id))) or os.cpu_count() or 1,
             self._rates.per_second("cpu", cpu_s, t_ns),
-            optional(lambda: self._process.memory_info().rss),
-            len(self._workers),
-            self._workers_memory(t_ns),
+            optional(lambda: int(kernel.head("/proc/self/statm").split()[1]) * _PAGE_BYTES),
+            len(resident),
+            self._private.total_bytes if resident else 0,
             self._rates.per_second("disk", disk_bytes, t_ns),
             queued_ns(training_thread_id),
-            self._workers_read_ns,
+            self._private.read_ns,
         )
 
-    def _find_workers(self) -> None:
-        found = {
-            pid: self._workers.get(pid) or optional(partial(psutil.Process, pid))
-            for pid in child_pids()
-        }
-        self._workers = {pid: process for pid, process in found.items() if process is not None}
 
-    def _workers_memory(self, t_ns: int) -> int | None:
-        if not self._workers:
-            return 0
-        if time.monotonic() >= self._next_page_walk:
-            began, self._workers_read_ns = time.thread_time(), t_ns
-            sizes = [optional(partial(_private_bytes, pid)) for pid in self._workers]
-            self._workers_bytes = sum(filter(None, sizes)) or None
-            self._next_page_walk = time.monotonic() + (time.thread_time() - began) / _PAGE_WALK_DUTY
-        return self._workers_bytes
+class PrivateMemory:
+    """What the workers share with nobody. A forked worker's resident size counts its parent's
+    pages and hides the copies that it makes, so only a walk of its pages can tell. Walks get
+    rarer while their answer and the resident sizes hold steady."""
+
+    def __init__(self, breathe: Callable[[], object]) -> None:
+        self.total_bytes: int | None = None
+        self.read_ns: int | None = None
+        self._breathe = breathe
+        self._resident: dict[int, int] = {}  # by pid, at the last walk
+        self._changed_ns = 0
+        self._affordable_ns = 0
+        self._due_ns = 0
+
+    def update(self, t_ns: int, resident: dict[int, int]) -> None:
+        if not resident or t_ns < self._affordable_ns:
+            return
+        has_moved = resident.keys() != self._resident.keys() or _differ(
+            sum(resident.values()), sum(self._resident.values())
+        )
+        if t_ns < self._due_ns and not has_moved:
+            return
+        began_ns, total = time.thread_time_ns(), 0
+        for pid in resident:
+            self._breathe()
+            total += optional(partial(_private_bytes, pid)) or 0
+        self._affordable_ns = t_ns + int((time.thread_time_ns() - began_ns) / _PAGE_WALK_DUTY)
+        if has_moved or _differ(total, self.total_bytes or 0):
+            self._changed_ns = t_ns
+        self._due_ns = t_ns + min(_LONGEST_REST_NS, t_ns - self._changed_ns)
+        self.total_bytes, self.read_ns, self._resident = total or None, t_ns, resident
 
 
-def _disk_bytes(process: psutil.Process) -> int:
-    counters = process.io_counters()
-    return counters.read_bytes + counters.write_bytes
+def _differ(size: int, earlier: int) -> bool:
+    return abs(size - earlier) > _STEADY_SHARE * earlier
+
+
+def _cpu_s_and_resident_bytes(pid: int) -> tuple[float, int]:
+    fields = kernel.head(f"/proc/{pid}/stat").rpartition(b")")[2].split(None, 22)
+    return (int(fields[11]) + int(fields[12])) / _TICKS_PER_S, int(fields[21]) * _PAGE_BYTES
+
+
+def _disk_bytes(pid: int | str) -> int | None:
+    text = kernel.head(f"/proc/{pid}/io")
+    read, written = kernel.counter(text, b"read_bytes:"), kernel.counter(text, b"write_bytes:")
+    return None if read is None or written is None else read + written
 
 
 def _private_bytes(pid: int) -> int:
-    """A forked worker's RSS counts its parent's pages, and hides the copies that it makes."""
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_bytes().splitlines()
+    lines = kernel.head(f"/proc/{pid}/smaps_rollup").splitlines()
     return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(b"Private_"))

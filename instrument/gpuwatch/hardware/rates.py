@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-import psutil
-
 T = TypeVar("T")
 
 
@@ -27,5 +25,5 @@ def optional(read: Callable[[], T]) -> T | None:
     """A reading that this kernel may not offer, or of a process that may have gone."""
     try:
         return read()
-    except (OSError, psutil.Error, ValueError, LookupError, AttributeError, NotImplementedError):
+    except (OSError, ValueError, LookupError, AttributeError):
         return None

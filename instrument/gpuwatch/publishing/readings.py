@@ -16,7 +16,7 @@ from gpuwatch.timeline.detector import Detector
 
 _PERIOD_S: Final = 1.0
 _EARLY_PERIOD_S: Final = 0.5  # a short run needs enough samples too
-_BREATH_S: Final = 0.005  # the job and the host take half a millisecond each, so are two wakes
+_BREATH_S: Final = 0.005  # between the parts of a reading, so that each is a short wake
 _EARLY_NS: Final = 8_000_000_000
 _LONGEST_SEARCH_PERIOD_S: Final = 60.0
 
@@ -60,9 +60,10 @@ def sample_hardware(
     *,
     samples_host: Callable[[], bool],
     counters: bool,
+    start_thread: Callable[[str, Callable[[], None]], object],
 ) -> None:
-    gpus = GpuMonitor(detector.now_ns, counters=counters, claim=claim)
-    job = JobReader()
+    gpus = GpuMonitor(detector.now_ns, counters=counters, claim=claim, start_thread=start_thread)
+    job = JobReader(breathe=lambda: stopped.wait(_BREATH_S))
     host: HostReader | None = None
     sent: dict[int, int] = {}
     unused: list[int] = []
@@ -76,7 +77,7 @@ def sample_hardware(
                     emit(Cgroup(clean_text(host.cgroup.oom_file)))
             if host is not None:
                 stopped.wait(_BREATH_S)
-                emit(host.read(t_ns))
+                emit(host.read(detector.now_ns()))
             for sample in gpus.samples():
                 if sent.get(sample.index) != sample.t_ns:
                     sent[sample.index] = sample.t_ns

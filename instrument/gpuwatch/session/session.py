@@ -125,6 +125,7 @@ class Session:
                 publisher.stopped,
                 samples_host=lambda: membership.samples_host,
                 counters=settings.is_on("GPUWATCH_GPM"),
+                start_thread=publisher.in_background,
             ),
         )
         self.describe_environment()
