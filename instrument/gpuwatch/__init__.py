@@ -7,3 +7,7 @@ from gpuwatch.api import batches, log, phase, step, watch
 
 __all__ = ["batches", "log", "phase", "step", "watch"]
 __version__ = "0.1.0"
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

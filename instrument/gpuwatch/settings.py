@@ -26,9 +26,17 @@ class Choices:
     """The arguments of `watch()`. None leaves each to its variable."""
 
     name: str | None = None
-    profile: bool | float | None = None
+    profile: bool | float | str | None = None
     wandb: bool | None = None
-    total_steps: int | None = None
+    total_steps: int | str | None = None
+
+    def plain(self) -> "Choices":
+        """The same, with no object of the script's, which might not be picklable."""
+        name, profile, total_steps = (
+            None if value is None else str(value)
+            for value in (self.name, self.profile, self.total_steps)
+        )
+        return Choices(name, profile, None if self.wandb is None else bool(self.wandb), total_steps)
 
     def update(self, later: "Choices") -> None:
         vars(self).update({key: value for key, value in vars(later).items() if value is not None})

@@ -292,3 +292,20 @@ def test_a_diffusion_demo_learns(box, scenario):
         demo.main()
     """)
     assert float(box.stdout) < 0.7
+
+
+def test_a_capture_is_not_stopped_inside_a_cuda_graphs(box):
+    box.train(
+        ASKING
+        + """
+    from gpuwatch.probes import profiler
+    profiler._LONGEST_STEP_NS = profiler._LONGEST_IN_USUAL_STEPS = 0
+    ask(1); train(2)
+    torch.cuda.is_initialized = lambda: True
+    with gpuwatch.phase("eval"), torch.no_grad():
+        for in_graph in (True, False):
+            torch.cuda.is_current_stream_capturing = lambda: in_graph
+            model(x); print(torch.autograd._profiler_enabled())
+    """
+    )
+    assert box.stdout == "True\nFalse\n" and "a long validation" in captures(box)[1].reason

@@ -1,6 +1,7 @@
 import pytest
 
 from gpuwatch.records.redaction import redact_command, redact_text
+from gpuwatch.session import ending
 
 
 @pytest.mark.parametrize(
@@ -49,3 +50,9 @@ def test_no_secret_reaches_the_recording(box):
     assert report["run"]["error"] == "RuntimeError: refused *** and ***"
     assert report["environment"]["command"][-2:] == ["--api-key", "***"]
     assert report["environment"]["variables"]["NCCL_DEBUG"] == "INFO"
+
+
+def test_cutting_a_long_error_leaves_no_half_of_a_secret(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "open-sesame-swordfish")
+    end = ending.describe(ValueError("open-sesame-swordfish" + "." * 15_990))
+    assert "swordfish" not in end.error + end.traceback

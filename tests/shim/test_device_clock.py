@@ -1,7 +1,6 @@
 import pytest
 
 from gpuwatch.timeline.device_clock import DeviceClock
-from gpuwatch_tui.sources.follower import load
 from support.box import TORCH_PRELUDE
 from support.devices import SimulatedDevice
 from support.loops import MS, Loop
@@ -128,17 +127,22 @@ def test_a_device_error_falls_back_on_the_host_clock():
     assert sum(sum(record.counts) for record in loop.records) == 3
 
 
-def test_a_scalar_on_the_device_is_read_once_its_copy_is_done_and_the_last_is_kept(box):
-    box.train("""
+def test_a_fetch_under_a_side_stream_is_timed_where_the_model_runs(box):
+    report = box.train("""
+        from types import SimpleNamespace
         from support.devices import imitate_cuda
         device, on_device = imitate_cuda(torch)
-        device.launch(10**12)
-        for value in (1.0, 2.0, 3.0): gpuwatch.log(loss=on_device(torch.tensor(value)))
-        assert gpuwatch.probes.guard.session.scalars.take() == {}
-        device.completed = lambda event: True
-        gpuwatch.log(once=on_device(torch.tensor(9.0)))
+        default, side = SimpleNamespace(cuda_stream=0), SimpleNamespace(cuda_stream=7)
+        torch.cuda.current_stream = lambda index: current
+        used = []
+        torch.cuda.Event.record = lambda event, stream: (used.append(stream), device.record(event))
+        optimizer, batches = sgd(), iter(DataLoader(rows(3)))
+        for _ in range(3):
+            current = side; x, y = next(batches); current = default
+            on_device(loss_on(x, y)).backward(); optimizer.step()
+        assert used and side not in used
     """)
-    assert load(next(box.runs.iterdir())).lead.scalars.latest.values == {"loss": 3, "once": 9}
+    assert report["notes"] == []
 
 
 def test_through_torch_a_simulated_gpu_is_timed_matched_by_uuid_and_never_waited_for(box, driver):

@@ -8,6 +8,7 @@ import sys
 import psutil
 import pytest
 
+import gpuwatch
 from support.box import Box
 
 SCRIPT = """
@@ -241,3 +242,31 @@ def test_a_closed_stderr_is_not_written_to(box):
     )
     assert (box.folder / "data").read_text() == ""
     assert box.report()["steps"] == 1
+
+
+def test_whatever_watch_was_given_a_child_can_be_spawned(box):
+    result = box.python("""
+        import multiprocessing, gpuwatch
+        if __name__ == "__main__":
+            gpuwatch.watch("mine", wandb=multiprocessing)  # a module, which cannot be pickled
+            child = multiprocessing.get_context("spawn").Process(target=gpuwatch.step)
+            child.start(); child.join()
+    """)
+    assert result.returncode == 0 and "mine finished after 1 step" in result.stderr
+
+
+def test_a_runtime_that_handles_its_own_faults_keeps_them(box):
+    """A JVM, for one, lives on faults. faulthandler would hand them on without their address."""
+    result = box.python("""
+        import faulthandler, signal, gpuwatch
+        from support.box import wait_for
+        signal.signal(signal.SIGSEGV, print)
+        gpuwatch.watch()
+        wait_for(lambda: gpuwatch.probes.guard.session.publisher.recorder.has_written)
+        print(faulthandler.is_enabled())
+    """)
+    assert result.stdout == "False\n"
+
+
+def test_the_package_shows_only_its_interface():
+    assert dir(gpuwatch) == ["__version__", "batches", "log", "phase", "step", "watch"]

@@ -313,3 +313,23 @@ def test_the_ranks_of_torchrun_are_one_run(box):
     assert len(box.json("runs")["runs"]) == 1
     report = box.report()
     assert (report["steps"], report["samples"], len(report["ranks"])) == (5, 80, 2)
+
+
+def test_a_save_on_another_thread_that_begins_in_a_backward_pass_is_no_pause(box):
+    report = box.train("""
+        began, may_end = threading.Event(), threading.Event()
+        class Slow:
+            def __reduce__(self): began.set(); may_end.wait(); return int, ()
+        saver = threading.Thread(target=torch.save, args=(Slow(), "saved"))
+        optimizer = sgd()
+        for number, (x, y) in enumerate(DataLoader(rows(4))):
+            loss = loss_on(x, y)
+            if number == 1: loss.register_hook(lambda _: (saver.start(), began.wait(), None)[-1])
+            loss.backward(); optimizer.step()
+        may_end.set(); saver.join()
+    """)
+    assert report["steps"] == 4 and not report["time_s"].get("checkpoint")
+
+
+def test_a_backward_pass_from_no_tensor_turns_nothing_off(box):
+    assert box.train("sgd(); torch.autograd.backward([])")["notes"] == []

@@ -153,7 +153,7 @@ class _Capture:
 
     @_own_edge
     def working(self) -> None:
-        if get_ident() != self.thread:
+        if get_ident() != self.thread or self._is_in_graph_capture():
             return
         is_evaluating = self._detector.phases.likely_phase(self._detector.phases.slot) == EVAL
         is_evaluating |= self._detector.phases.span == EVAL
@@ -173,10 +173,14 @@ class _Capture:
         self._end()
         self._captures.failed(reason)
 
+    def _is_in_graph_capture(self) -> bool:
+        """Stopping the profiler waits for the device, which would spoil it."""
+        cuda = self._torch.cuda
+        return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+
     def _carefully(self, action: Callable[[], None]) -> None:
         """A profiler that fails costs this capture, and not the probe that called."""
-        cuda = self._torch.cuda
-        if cuda.is_initialized() and cuda.is_current_stream_capturing():
+        if self._is_in_graph_capture():
             return
         try:
             action()

@@ -12,6 +12,7 @@ from gpuwatch.probes.guard import guarded, uncompiled
 from gpuwatch.probes.imports import when_imported
 
 PROBE: Final = "the process group probe"
+SPAWN_PROBE: Final = "the spawn probe"
 
 
 def install(watch_child: Callable[[settings.Choices], None]) -> None:
@@ -51,12 +52,18 @@ class _Bequest:
         self._watch_child = watch_child
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        if PathFinder.find_spec("gpuwatch") is None:  # the child gets our path, and would fail
-            return tuple, ()
-        return self._watch_child, (guard.session.choices,)
+        choices = _choices_for_child()
+        return (tuple, ()) if choices is None else (self._watch_child, (choices,))
 
 
-@guarded("the spawn probe")
+@guarded(SPAWN_PROBE)
+def _choices_for_child() -> settings.Choices | None:
+    if PathFinder.find_spec("gpuwatch") is None:  # the child gets our path, and would fail
+        return None
+    return guard.session.choices.plain()
+
+
+@guarded(SPAWN_PROBE)
 def _bequeath(watch_child: Callable[[settings.Choices], None], process: Any) -> None:
     """A spawned child skips a `watch()` under `if __name__ == "__main__"`. But it is sent a copy
     of this mapping, with or without torch.multiprocessing."""

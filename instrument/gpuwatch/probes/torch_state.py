@@ -23,7 +23,12 @@ class CudaDevice:
         self.index = index
         self._cuda = cuda
         self._detector = session.detector
-        self.stream = cuda.current_stream(index)  # as of the last look
+        self.note_stream()
+
+    def note_stream(self) -> None:
+        """The current one, as a backward pass begins, is the one that the model runs on."""
+        self.stream = self._cuda.current_stream(self.index)
+        self._is_default = getattr(self.stream, "cuda_stream", None) == 0
 
     def usable(self) -> bool:
         # A query from another thread, or any during a capture, can spoil a CUDA graph.
@@ -35,7 +40,9 @@ class CudaDevice:
         return self._cuda.Event(enable_timing=True)
 
     def record(self, event: Any) -> None:
-        event.record(self._cuda.current_stream(self.index))
+        # A prefetcher fetches under an idle stream of its own, which would show hidden fetches as
+        # waits. But a side stream is often only for warming up, so that is never held on to.
+        event.record(self.stream if self._is_default else self._cuda.current_stream(self.index))
 
     def completed(self, event: Any) -> bool:
         return bool(event.query())
@@ -55,15 +62,18 @@ _seen: _Seen | None = None
 next_look_ns = 0
 
 
+def _device() -> CudaDevice | None:
+    return _seen.device if _seen is not None and _seen.session is guard.session else None
+
+
 def device_index() -> int | None:
     """Of the CUDA device that the job trains on, once a backward pass has shown it."""
-    is_known = _seen is not None and _seen.session is guard.session
-    return _seen.device.index if is_known and _seen and _seen.device else None
+    return None if (device := _device()) is None else device.index
 
 
 def is_on_training_stream() -> bool:
     """An event on another stream would say nothing of when the model's work got there."""
-    device = _seen.device if _seen is not None and _seen.session is guard.session else None
+    device = _device()
     return device is None or bool(
         sys.modules["torch"].cuda.current_stream(device.index) == device.stream
     )
@@ -80,7 +90,7 @@ def look(roots: Any) -> None:
         session.describe_environment()  # again, now that the script has imported what it uses
     note_loop(stack_of(get_ident()))
     _look_at_settings(_seen)
-    _look_at_device(_seen, roots[0])
+    _look_at_device(_seen, roots[0] if roots else None)
     _poll_scalars(session)
 
 
@@ -115,7 +125,7 @@ def _look_at_device(seen: _Seen, loss: Any) -> None:
             on_failure=lambda error: guard.turn_off(DEVICE_TIMING, error),
         )
     if seen.device is not None and seen.device.usable():
-        seen.device.stream = cuda.current_stream(seen.device.index)
+        seen.device.note_stream()
         _look_at_allocator(session, cuda, seen.device.index)
 
 

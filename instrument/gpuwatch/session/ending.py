@@ -50,8 +50,9 @@ def describe(error: BaseException | None) -> End:
     hidden = environment.secrets()
 
     def clean(text: str) -> str:
-        kept = text[-_TRACEBACK_CHARACTERS:].strip()
-        return clean_text(redaction.redact_text(kept, hidden), _TRACEBACK_CHARACTERS)
+        # Cut afterwards too, since a secret that is cut in two is not recognised.
+        redacted = redaction.redact_text(text[-2 * _TRACEBACK_CHARACTERS :], hidden)
+        return clean_text(redacted[-_TRACEBACK_CHARACTERS:].strip(), _TRACEBACK_CHARACTERS)
 
     if isinstance(error, SystemExit):
         return End("failed", clean(f"sys.exit({error.code!r})"))
@@ -79,7 +80,8 @@ class SignalNotes:
                 fd = self._open(places.signal_path(journal, number.name))
                 if _has_default_action(number):
                     faulthandler.register(number, fd, all_threads=False, chain=True)
-            if not faulthandler.is_enabled():
+            # A JVM, for one, lives on faults, and would be handed them without their address.
+            if not faulthandler.is_enabled() and _has_default_action(signal.SIGSEGV):
                 fd = self._open(places.signal_path(journal, places.CRASH))
                 faulthandler.enable(fd, all_threads=False)
         try:

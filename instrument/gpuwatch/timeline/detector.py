@@ -252,7 +252,7 @@ class Detector:
 
     def span_began(self, name: str, automatic: bool = False) -> bool:
         # The backward pass of a compiled model is compiled on autograd's thread.
-        if get_ident() != self.thread and not (automatic and self.in_backward):
+        if get_ident() != self.thread and not (name == "compile" and self.in_backward):
             return False
         # A dataset that fills its cache with `torch.save` is still a wait for data.
         if automatic and self.thread in self.fetching:

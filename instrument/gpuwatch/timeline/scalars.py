@@ -6,6 +6,24 @@ from typing import Any, Final
 from gpuwatch.records.structs import clean_text
 
 MAX_NAMES: Final = 64
+_DLPACK_HOSTS: Final = (1, 3)  # plain and pinned memory
+
+
+def is_at_hand(value: Any) -> bool:
+    """Whether reading it needs neither a device nor another rank."""
+    if hasattr(value, "is_cpu"):
+        return bool(value.is_cpu) and not _wraps_others(value)
+    try:
+        return not hasattr(value, "__dlpack_device__") or (
+            value.__dlpack_device__()[0] in _DLPACK_HOSTS
+        )
+    except (BufferError, ValueError):  # it is on several devices, or on one of no known kind
+        return False
+
+
+def _wraps_others(tensor: Any) -> bool:
+    """As a distributed tensor does, or the result of a collective that is still under way."""
+    return hasattr(tensor, "__tensor_flatten__")
 
 
 class ScalarBoard:
@@ -13,49 +31,78 @@ class ScalarBoard:
         self._names: set[str] = set()
         self._ready: dict[str, float] = {}
         self._copies: dict[str, tuple[Any, Any]] = {}  # a host tensor, and the event that fills it
-        self._on_device: dict[str, Any] = {}  # the newest of each, until its copy can start
+        # The newest of each with its device and stream, until its copy can start.
+        self._on_device: dict[str, tuple[Any, Any, Any]] = {}
         self._arrays: dict[str, Any] = {}
 
     def put(self, name: str, value: Any) -> None:
         """Raises TypeError or ValueError for a value that cannot be shown."""
         if name not in self._names and len(self._names) >= MAX_NAMES:
             raise ValueError(f"only {MAX_NAMES} names are kept")
-        if getattr(value, "is_cuda", False):
-            if value.numel() != 1:
-                raise TypeError("it is not a single number")
-            self._on_device[name] = value.detach()
-            self.poll()
+        if hasattr(value, "is_cuda"):
+            self._put_tensor(name, value.detach())
         elif hasattr(value, "is_ready"):  # JAX
-            self.poll()
-            self._arrays.setdefault(name, value)
-            self.poll()
-        elif hasattr(value, "detach"):
-            if not value.is_cpu or value.numel() != 1:
-                raise TypeError("it is not a single number on a CPU or CUDA device")
-            self._ready[name] = float(value.detach())
-        else:
+            if value.size != 1:
+                raise TypeError("it is not a single number")
+            self._poll_arrays()
+            self._arrays.setdefault(name, value.reshape(()) if value.ndim else value)
+            self._poll_arrays()
+        elif is_at_hand(value):
             self._ready[name] = float(value)
+        else:
+            raise TypeError("reading it would wait for its device")
         self._names.add(name)
+
+    def _put_tensor(self, name: str, tensor: Any) -> None:
+        if hasattr(tensor, "placements") and all(way.is_replicate() for way in tensor.placements):
+            tensor = tensor.to_local()
+        if _wraps_others(tensor):
+            raise TypeError("its value is spread over ranks")
+        if tensor.numel() != 1 or not (tensor.is_cuda or tensor.is_cpu):
+            raise TypeError("it is not a single number on a CPU or CUDA device")
+        if not tensor.is_cuda:
+            self._ready[name] = float(tensor)
+            return
+        cuda = sys.modules["torch"].cuda
+        if cuda.is_current_stream_capturing():  # so nothing has computed it
+            return
+        self._on_device.pop(name, None)
+        self.poll()
+        stream = cuda.current_stream(tensor.device)
+        if name in self._copies:
+            # A clone, since the script may change its own, or it may be a view of something large.
+            self._on_device[name] = (tensor.clone(), tensor.device, stream)
+        else:
+            self._send_for(name, tensor, stream)
 
     def poll(self) -> None:
         """On the training thread: reads the values that have arrived, and sends for newer ones."""
-        for name, array in list(self._arrays.items()):
-            if array.is_ready():
-                self._ready[name] = float(self._arrays.pop(name))
+        self._poll_arrays()
         if not self._copies and not self._on_device:
             return
         cuda = sys.modules["torch"].cuda
         if cuda.is_current_stream_capturing():
             return
         for name, (copy, filled) in list(self._copies.items()):
-            if filled.query():
-                self._ready[name] = float(copy)
-                del self._copies[name]
-        for name in self._on_device.keys() - self._copies.keys():
-            value = self._on_device.pop(name)
-            copy, filled = value.to("cpu", non_blocking=True), cuda.Event()
-            filled.record(cuda.current_stream(value.device))
-            self._copies[name] = (copy, filled)
+            if not filled.query():
+                break  # nor, mostly, have the later ones arrived
+            self._ready[name] = float(copy)
+            del self._copies[name]
+        for name, (tensor, device, stream) in list(self._on_device.items()):
+            # On another stream, the copy could overtake the work that computes the value.
+            if name not in self._copies and cuda.current_stream(device) == stream:
+                del self._on_device[name]
+                self._send_for(name, tensor, stream)
+
+    def _poll_arrays(self) -> None:
+        for name, array in list(self._arrays.items()):
+            if array.is_ready():
+                self._ready[name] = float(self._arrays.pop(name))
+
+    def _send_for(self, name: str, tensor: Any, stream: Any) -> None:
+        copy, filled = tensor.to("cpu", non_blocking=True), sys.modules["torch"].cuda.Event()
+        filled.record(stream)
+        self._copies[name] = (copy, filled)
 
     def take(self) -> dict[str, float]:
         """Called on the publisher's thread."""
