@@ -1,16 +1,29 @@
-"""An exception in each probe in turn. tests/shim/test_harmless.py has those that find steps."""
+"""An exception in each probe in turn, and in each thread of ours."""
+
+import ast
+import contextlib
+import importlib
+from pathlib import Path
 
 import pytest
 
+import gpuwatch
 from gpuwatch.probes import frameworks
 
 TRAINING = """\
-import gpuwatch.session.captures
-from gpuwatch.probes import explicit, guard, loader, peers, profiler, ranks, torch_state
+import multiprocessing, pickle
+from gpuwatch.probes import explicit, guard, lifecycle, loader, pauses, peers, profiler, ranks, torch_state
 from gpuwatch.records.requests import TakeProfile
+from gpuwatch.session.captures import Captures
+from gpuwatch.timeline.detector import Detector
+from support.devices import imitate_cuda
 def fail(*arguments, **options): raise ZeroDivisionError("injected")
 def capture(): guard.session.captures.request(TakeProfile(1, 2))
 def group(): torch.distributed.init_process_group("gloo", "file://" + os.getcwd() + "/group", rank=0, world_size=1)
+def on_a_gpu():
+    global loss_on
+    plain, on_device = loss_on, imitate_cuda(torch)[1]
+    loss_on = lambda x, y: on_device(plain(x, y))
 import copy
 twin = copy.deepcopy(model)
 {fault}
@@ -18,8 +31,9 @@ optimizer = sgd()
 batches = list(DataLoader(rows(40), batch_size=8))
 for x, y in gpuwatch.batches(batches):
     with gpuwatch.phase("mine"): gpuwatch.log(mean=x.mean())
-    train_on(x, y, optimizer)
+    train_on(x, y, optimizer); torch.save(x, "saved")
     if torch.distributed.is_initialized(): torch.distributed.all_reduce(x.clone())
+guard.session.captures.wait(60)
 assert not torch.autograd._profiler_enabled()
 
 # The same training again, with no backward() and no optimizer for a probe to see.
@@ -32,37 +46,92 @@ sys.exit(0)
 """
 
 
-def check(box, report, part):
-    assert box.stderr.count(" is off") == box.stderr.count(f"{part} is off") == 1, box.stderr
-    assert f"{part} is off (ZeroDivisionError: injected)".lower() in map(str.lower, report["notes"])
-
-
 FAULTS = [
+    ("the loader probe", "Detector.fetch_began = fail"),
+    ("the loader probe", "Detector.fetch_ended = fail"),
+    ("counting samples", "loader.count_samples = fail"),
+    ("the model probe", "Detector.model_called = fail"),
+    ("the backward probe", "Detector.backward_began = fail"),
+    ("the backward probe", "Detector.backward_ended = fail"),
+    ("the optimizer probe", "Detector.update_began = fail"),
+    ("the checkpoint probe", "pauses._saving_ended.__code__ = fail.__code__"),
+    ("the compile probe", "pauses.install_compiler(type('M', (), {'__getattr__': fail})())"),
     ("the profiler probe", "profiler._Capture.__init__ = fail; capture()"),
     ("the profiler probe", "profiler._script_is_profiling = fail; capture()"),
-    ("the profiler probe", "gpuwatch.session.captures.Captures.began = fail; capture()"),
-    ("the profiler probe", "gpuwatch.session.captures.Captures.scratch_file = fail; capture()"),
+    ("the profiler probe", "Captures.began = fail; capture()"),
+    ("the profiler probe", "Captures.scratch_file = fail; capture()"),
+    ("summarising profiles", "Captures._summarise = lambda _, __, trace, ___: fail(trace.unlink()); capture()"),
     ("the communication probe", "group(); peers._call_began = fail"),
     ("the process group probe", "ranks.groups.current = fail; group()"),
     ("the settings probe", "torch_state._look_at_settings = fail"),
+    ("device timing", "on_a_gpu(); torch.cuda.get_device_properties = fail"),
+    ("the allocator probe", "on_a_gpu(); torch.cuda.memory_stats_as_nested_dict = fail"),
+    ("the spawn probe", "gpuwatch.settings.Choices.plain = fail; pickle.loads(pickle.dumps(multiprocessing.current_process()._config['gpuwatch']))"),
+    ("every torch probe", "guard.meet_compiler = fail; lifecycle._hook_torch(torch)"),
     ("the exit probe", "guard.session.note_exit = fail"),
     ("gpuwatch.log", "guard.session.scalars.put = fail"),
     ("gpuwatch.phase", "explicit.clean_text = fail"),
     ("gpuwatch.step", "explicit._count = fail; gpuwatch.step()"),
-    (
-        "the compile probe",
-        "from gpuwatch.probes import pauses; pauses.install_compiler(type('M', (), {'__getattr__': fail})())",
-    ),
-    ("counting samples", "loader.count_samples = fail"),
+]  # fmt: skip
+# The run's own record cannot hold these.
+UNRECORDED_FAULTS = [
+    ("the fork probe", "lifecycle.Session = fail\nif os.fork(): sys.exit(os.wait()[1] >> 8)"),
+    ("finishing", "Detector.finish = fail"),
 ]
+THREADS = [
+    ("hardware sampling", "hardware.job.JobReader.read"),
+    ("NVML", "hardware.nvml.start"),
+    ("stack sampling", "stacks.sampling.StackSampler.next"),
+    ("publishing", "timeline.tally.Tally.read"),
+    ("recording", "records.journal.JournalWriter.append"),
+    ("the environment's record", "session.environment.describe"),
+]
+RANKS_THREADS = [
+    ("joining the other ranks", "membership.Membership._agree = fail"),
+    ("the port for other nodes", "gateway.Gateway._listen = fail"),
+]
+FRAMEWORKS = {frameworks.name_of(probe.split(".")[0]) for probe in frameworks._PROBES.values()}
+WANDB = ("the W&B probe", "writing to W&B")
+
+
+def parts_that_can_go_off():
+    """Every name that the source hands to one of the edges."""
+    edges = {"guarded", "timed", "turn_off", "in_background", "start_thread", "as_pause", "before"}
+    package, parts = Path(gpuwatch.__file__).parent, set()
+    for path in package.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] in edges:
+                dotted = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+                module = importlib.import_module(dotted.removesuffix(".__init__"))
+                with contextlib.suppress(NameError):  # a parameter, which is only handed on
+                    parts.add(eval(ast.unparse(node.args[0]), vars(module)))
+    return parts
+
+
+def test_no_part_that_can_go_off_is_left_out_here():
+    tried = {part for part, _ in (*FAULTS, *UNRECORDED_FAULTS, *THREADS, *RANKS_THREADS)}
+    # test_storage.py and test_socket.py have the socket's faults.
+    assert parts_that_can_go_off() | FRAMEWORKS == {*tried, *FRAMEWORKS, *WANDB, "the socket"}
+
+
+def is_the_only_one_off(part, said):
+    return said.count(" is off") == said.count(f"{part} is off") == 1 and "Traceback" not in said
 
 
 @pytest.mark.parametrize(("part", "fault"), FAULTS)
 def test_only_that_probe_goes_off_and_the_weights_are_the_same(box, part, fault):
     box.variables["GLOO_SOCKET_IFNAME"] = "lo"
     report = box.train(TRAINING.format(fault=fault))
-    check(box, report, part)
-    assert report["steps"] == 5
+    assert is_the_only_one_off(part, box.stderr), box.stderr
+    assert f"{part} is off (ZeroDivisionError: injected)".lower() in map(str.lower, report["notes"])
+    assert report["steps"] == (0 if part == "the optimizer probe" else 5)
+
+
+@pytest.mark.parametrize(("part", "fault"), UNRECORDED_FAULTS)
+def test_in_a_forked_child_and_at_exit_too(box, part, fault):
+    box.report = lambda: None
+    box.train(TRAINING.format(fault=fault))
+    assert is_the_only_one_off(part, box.stderr), box.stderr
 
 
 def test_every_frameworks_probe_against_a_release_that_it_does_not_know(box):
@@ -73,8 +142,7 @@ def test_every_frameworks_probe_against_a_release_that_it_does_not_know(box):
         for name in (*frameworks._PROBES, wandb_hooks.MODULE): sys.modules[name] = types.ModuleType(name)
         gpuwatch.watch(); gpuwatch.step()
     """)
-    parts = {frameworks.name_of(probe.split(".")[0]) for probe in frameworks._PROBES.values()}
-    for part in (*parts, "the W&B probe"):
+    for part in (*FRAMEWORKS, "the W&B probe"):
         assert result.stderr.count(f"{part} is off") == 1, result.stderr
     assert result.returncode == 0 and "finished after 1 step" in result.stderr
 
@@ -97,10 +165,15 @@ def test_a_frameworks_handler_that_fails_leaves_its_method_as_it_was(box):
     assert result.stderr.count("one probe is off") == result.stderr.count("another is off") == 1
 
 
-def test_the_wandb_probe_leaves_the_scripts_rows_as_they_were(box):
-    result = box.python("""
+@pytest.mark.parametrize(
+    ("part", "target"), list(zip(WANDB, ("wandb_hooks._link", "Link._follow"), strict=True))
+)
+def test_the_wandb_probe_leaves_the_scripts_rows_as_they_were(box, part, target):
+    result = box.python(f"""
         import sys, types, gpuwatch
+        from support.box import wait_for
         class Run:
+            disabled = False
             def _log(self, data): print(data)
             def _footer(): pass
             def _on_ready(self): print("ready")
@@ -108,27 +181,22 @@ def test_the_wandb_probe_leaves_the_scripts_rows_as_they_were(box):
         sys.modules["wandb"] = types.ModuleType("wandb")
         sys.modules["wandb.sdk.wandb_run"] = types.SimpleNamespace(Run=Run)
         gpuwatch.watch()
-        from gpuwatch.probes import wandb_hooks
-        wandb_hooks._link = lambda *_, **__: 1 / 0
+        from gpuwatch.probes import guard, wandb_hooks
+        from gpuwatch.probes.wandb_link import Link
+        {target} = lambda *_, **__: 1 / 0
         run = Run()
-        for step in range(2): run._log({"loss": step}); gpuwatch.step()
+        for step in range(2): run._log(dict(loss=step)); gpuwatch.step()
+        wait_for(lambda: guard.session.off)
         run._finish()
     """)
     assert result.stdout == "{'loss': 0}\n{'loss': 1}\nfinished\n"
-    assert result.stderr.count("the W&B probe is off") == result.stderr.count(" is off") == 1
+    assert is_the_only_one_off(part, result.stderr), result.stderr
 
 
-@pytest.mark.parametrize(
-    ("part", "target"),
-    [
-        ("hardware sampling", "hardware.job.JobReader.read"),
-        ("stack sampling", "stacks.sampling.StackSampler.next"),
-        ("publishing", "timeline.tally.Tally.read"),
-    ],
-)
+@pytest.mark.parametrize(("part", "target"), THREADS)
 def test_a_thread_of_ours_that_fails(box, part, target):
     result = box.python(f"""
-        import gpuwatch, gpuwatch.{target.rsplit(".", 2)[0]}
+        import gpuwatch, gpuwatch.{".".join(target.split(".")[:2])}
         from gpuwatch.probes import guard
         from support.box import wait_for
         gpuwatch.{target} = lambda *_, **__: 1 / 0
@@ -137,4 +205,22 @@ def test_a_thread_of_ours_that_fails(box, part, target):
         print("trained")
     """)
     assert (result.returncode, result.stdout) == (0, "trained\n")
-    assert result.stderr.count(f"{part} is off") == 1 and "Traceback" not in result.stderr
+    assert is_the_only_one_off(part, result.stderr), result.stderr
+
+
+@pytest.mark.parametrize(("part", "fault"), RANKS_THREADS)
+def test_a_thread_of_one_rank_that_fails(box, part, fault):
+    box.variables["GLOO_SOCKET_IFNAME"] = "lo"
+    box.train(f"""
+        from gpuwatch.cluster import gateway, membership, nodes
+        from support.box import wait_for
+        def fail(*arguments): raise ZeroDivisionError
+        if rank := int(os.fork() == 0):
+            nodes._this_node, nodes._address_towards = lambda: "far", lambda *_: "127.0.0.1"
+            {fault}
+        torch.distributed.init_process_group("gloo", f"file://{{os.getcwd()}}/group", rank=rank, world_size=2)
+        if rank: wait_for(lambda: gpuwatch.probes.guard.session.off)
+        torch.distributed.all_reduce(total := torch.ones(1)); os.write(1, b"%.1f " % total.item())
+        if not rank: sys.exit(os.wait()[1] >> 8)
+    """)
+    assert box.stdout.split() == ["2.0"] * 2 and is_the_only_one_off(part, box.stderr), box.stderr

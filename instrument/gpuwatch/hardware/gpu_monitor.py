@@ -56,7 +56,7 @@ class GpuMonitor:
         self._started = threading.Event()
         self._stopped = threading.Event()
         self._began = time.monotonic()
-        self._start_thread = start_thread
+        self._start_thread = partial(start_thread, "NVML")
         self._are_apart = False
         start_thread("NVML", self._start)
 
@@ -96,13 +96,13 @@ class GpuMonitor:
         ]
         self._started.set()
         if every and count > 1:
-            self._start_thread("NVML", self._follow_all)
+            self._start_thread(self._follow_all)
             while not any(map(_is_held_up, self._cards)):
                 if self._stopped.wait(_ROUND_CHECK_S):
                     return
         self._are_apart = True
         for card in self._cards:
-            self._start_thread("NVML", partial(self._follow, card))
+            self._start_thread(partial(self._follow, card))
 
     def _follow_all(self) -> None:
         for _ in self._rounds():

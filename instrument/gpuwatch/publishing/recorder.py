@@ -111,6 +111,8 @@ class Recorder:
                 _remove(self._written_to)
         except OSError as error:
             self._fail(f"cannot write to {self.path.parent}: {error.strerror}")
+        except Exception as error:  # noqa: BLE001 - the edge of a thread of ours
+            self._fail(f"{type(error).__name__}: {error}")
 
     def _open(self, path: Path, heading: bytes) -> None:
         if self._writer is not None and path == self._written_to:
