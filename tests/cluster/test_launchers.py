@@ -85,6 +85,13 @@ def test_spawned_ranks_are_one_run_and_their_parent_is_none(box, where, method):
         assert box.report(printed)["run"] == report["run"]
 
 
+def test_the_ranks_of_torchrun_are_one_run_with_no_edit(box):
+    path = box.write("dist.init_process_group('gloo'); train(5)", prelude=PRELUDE)
+    command = [*TORCHRUN, *ONE_NODE, "--nproc-per-node=2", path]
+    errors = succeed(box.start(*GPUWATCH, "run", "--", *command, **ON_LOOPBACK))
+    assert errors.count("gpuwatch:") == 2 and totals(only_report(box)) == TWO_RANKS
+
+
 def test_a_viewer_of_the_parent_goes_on_to_the_run_that_it_spawns(box):
     script = """
         import gpuwatch, multiprocessing, sys, time
@@ -155,6 +162,7 @@ def test_variables_that_name_no_rank_leave_a_plain_run(box, variables):
     assert box.report()["notes"] == []
 
 
+@pytest.mark.system
 def test_a_script_that_relaunches_itself_as_lightning_does_is_one_run(box):
     script = """
         import subprocess
@@ -172,6 +180,7 @@ def test_a_script_that_relaunches_itself_as_lightning_does_is_one_run(box):
     assert printed_ids(result.stderr) == [report["run"]["id"]]
 
 
+@pytest.mark.system
 def test_jobs_at_once_and_in_turn_on_one_port_never_mix(box):
     script = """
         def rank(number, port, steps, watched):

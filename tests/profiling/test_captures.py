@@ -3,7 +3,10 @@ import signal
 
 import pytest
 
+from gpuwatch import settings
+from gpuwatch_tui.sources.catalog import Catalog
 from support.box import TORCH_PRELUDE, wait_for
+from support.forks import WATCH_NOW
 
 MLP = """
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1))
@@ -39,16 +42,13 @@ def calls(profile):
 
 
 def captures(box):
-    from gpuwatch_tui.sources.catalog import Catalog
-
     return Catalog(box.runs).open(None).lead.captures
 
 
-def test_a_live_job_gives_exactly_the_steps_asked_for_thirty_times(box):
+def test_a_live_job_gives_exactly_the_steps_asked_for(box):
     job = box.start_python(ENDLESS, prelude=TORCH_PRELUDE)
     box.wait_for_steps(5)
-    for number in range(30):
-        steps = 5 if number % 2 else 2
+    for steps in (2, 5):
         [profile] = box.json("profile", "--steps", str(steps))["traces"]
         assert (profile["steps"], calls(profile)["aten::addmm"]) == (steps, 3 * steps)
     assert profile["flops_per_step"] == 2 * 8 * (3 * (4 * 8 + 8 * 8 + 8) - 4 * 8)
@@ -62,13 +62,19 @@ def test_a_live_job_gives_exactly_the_steps_asked_for_thirty_times(box):
     said = [line for line in errors.splitlines() if "Memory block of unknown size" not in line]
     assert (job.returncode, output, len(said)) == (0, "", 2), errors
     report = box.report()
-    assert len(report["profiles"]) == 32
+    assert len(report["profiles"]) == 4
     assert report["samples"] == 8 * report["steps"]
     assert sum(report["time_s"].values()) == pytest.approx(report["wall_s"], rel=0.01)
     [again] = box.json("trace", box.runs / report["run"]["id"] / profile["file"])["traces"]
     assert (again["operators"], again["steps"]) == (profile["operators"], 5)
     result = box.gpuwatch("profile")
     assert result.returncode == 2 and "is finished" in result.stderr
+
+
+@pytest.mark.system
+def test_thirty_captures_in_one_job(box):
+    report = box.train(ASKING + "    for ticket in range(30): ask(ticket, 2); train(3); settle()")
+    assert [calls(profile)["aten::addmm"] for profile in report["profiles"]] == [6] * 30
 
 
 def test_calls_self_times_and_arithmetic_agree_with_torch(box):
@@ -108,12 +114,12 @@ def test_profiled_steps_count_but_stay_out_of_the_step_figures(box):
         ASKING
         + """
     ask(1, steps=2); train(1)
-    for _ in range(2): time.sleep(2); train(1)
+    for _ in range(2): time.sleep(1); train(1)
     train(4); settle()
     """
     )
     assert report["steps"] == 10 and report["profiles"][0]["first_step"] == 5
-    assert report["time_s"]["profiling"] >= 4
+    assert report["time_s"]["profiling"] >= 2
     assert report["step_s"]["mean"] * 8 <= report["wall_s"] - report["time_s"]["profiling"]
 
 
@@ -155,9 +161,10 @@ def test_the_scripts_own_profiler_wins(box, overlap):
 
 
 def test_a_profiler_that_was_warming_up_before_watch_wins(box):
-    early = f"import torch\ntheirs = {SCHEDULED}; theirs.start()\n"
+    box.variables["GPUWATCH"] = "0"
+    early = f"    theirs = {SCHEDULED}; theirs.start(); {WATCH_NOW}"
     script = "    ask(1); train(3); theirs.step(); theirs.step(); train(1); theirs.stop()"
-    assert box.python(ASKING + script, prelude=early + TORCH_PRELUDE).returncode == 0
+    box.train(early + ASKING + script)
     assert "the script is using the profiler" in captures(box)[1].reason
 
 
@@ -186,8 +193,8 @@ def test_a_profiler_on_another_thread_wins(box):
     ],
 )
 def test_exiting_during_a_capture(box, ending, code):
-    result = box.python(ASKING + f"    ask(1); {ending}", prelude=TORCH_PRELUDE)
-    assert (result.returncode, result.stdout) == (code, "7\n" * ("fork" in ending)), result.stderr
+    box.train(ASKING + f"    ask(1); {ending}", code)
+    assert box.stdout == "7\n" * ("fork" in ending)
     assert captures(box)[1].reason == "the job ended first"
 
 
@@ -196,8 +203,7 @@ def test_exiting_while_another_thread_trains_under_a_capture(box):
     def work(): train(3); ask(1); train(2)
     thread = threading.Thread(target=work); thread.start(); thread.join()
     """
-    result = box.python(ASKING.removesuffix("    train(3)\n") + script, prelude=TORCH_PRELUDE)
-    assert result.returncode == 0, result.stderr
+    assert box.train(ASKING.removesuffix("    train(3)\n") + script)["steps"] == 5
 
 
 def test_workers_that_start_during_a_capture(box):
@@ -242,13 +248,15 @@ def test_watch_can_take_one_by_itself_and_its_summary_outlives_the_job(box):
     ],
 )
 def test_the_period_as_people_give_it(given, period_s):
-    from gpuwatch import settings
-
     assert settings.profile_period_s(given) == period_s
 
 
+@pytest.mark.system
 def test_a_stuck_job_gets_a_clear_answer(box):
-    script = ASKING + "    train(5); threading.Event().wait()  # stuck"
+    script = """
+        for x, y in DataLoader(rows(8)): loss_on(x, y).backward()
+        threading.Event().wait()  # stuck
+    """
     box.start_python(script, prelude=TORCH_PRELUDE)
     box.wait_for_steps(8)
     result = box.gpuwatch("profile")
@@ -278,6 +286,7 @@ def test_p_in_the_view_shows_a_table_that_sorts_filters_and_compares(box):
     view.wait_for("only a running job can be profiled")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("scenario", ["image", "audio"])
 def test_a_diffusion_demo_learns(box, scenario):
     pytest.importorskip("diffusers")

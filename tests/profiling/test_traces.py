@@ -21,7 +21,7 @@ needs_real = pytest.mark.skipif(not EXPECTED, reason="the third-party traces are
 
 
 @needs_real
-@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("shuffled", [False, pytest.param(True, marks=pytest.mark.system)])
 @pytest.mark.parametrize("name", EXPECTED or [""])
 def test_real_traces_match_their_known_figures(box, name, shuffled):
     path, expected = REAL / name, EXPECTED[name]

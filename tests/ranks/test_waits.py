@@ -1,4 +1,4 @@
-"""Two real ranks under torchrun, with gloo on loopback."""
+"""Two real ranks, with gloo on loopback."""
 
 import sys
 
@@ -6,12 +6,19 @@ import pytest
 
 from support.box import TORCH_PRELUDE, wait_for
 
-GROUP = """
-import torch.distributed as dist
+IMPORTS = """
+import torch.distributed as dist, torch._dynamo
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
+"""
+GROUP = f"""{IMPORTS}
 dist.init_process_group("gloo")
 rank = dist.get_rank()
+"""
+# One import of torch, where torchrun takes three.
+FORKED_GROUP = f"""{IMPORTS}
+rank = int(os.fork() == 0)
+dist.init_process_group("gloo", "file://" + os.path.abspath("group"), rank=rank, world_size=2)
 """
 DELAYED = """
 PLACE = os.environ["PLACE"]
@@ -72,10 +79,15 @@ def test_a_delay_is_pinned_on_its_rank_phase_and_line(box, place):
 
 
 def test_weights_are_identical_and_waits_are_seen(box):
-    watched = box.run(*torchrun(box, DELAYED), PLACE="backward")
-    fast, slow = (rank["time_s"] for rank in box.report()["ranks"])
+    script = FORKED_GROUP + DELAYED + "if not rank: sys.exit(os.wait()[1] >> 8)"
+    box.variables |= {"GLOO_SOCKET_IFNAME": "lo", "PLACE": "backward"}
+    fast, slow = (rank["time_s"] for rank in box.train(script)["ranks"])
     assert fast["communication"] > slow["communication"] and slow["backward"] > 2.9
-    assert watched.stdout == box.run(*torchrun(box, DELAYED), PLACE="", GPUWATCH="0").stdout != ""
+    watched = box.stdout
+    (box.folder / "group").unlink(missing_ok=True)
+    box.variables |= {"GPUWATCH": "0", "PLACE": ""}
+    box.train(script)
+    assert watched == box.stdout != ""
 
 
 @pytest.mark.system
@@ -121,7 +133,10 @@ def test_waits_without_ddp(box, training):
     assert [f["rank"] for f in report["findings"] if f["kind"] == "straggler"] == [1]
 
 
-@pytest.mark.parametrize("afterwards", ["dist.barrier(elsewhere)", "threading.Event().wait()"])
+@pytest.mark.parametrize(
+    "afterwards",
+    ["dist.barrier(elsewhere)", pytest.param("threading.Event().wait()", marks=pytest.mark.system)],
+)
 def test_with_uneven_batch_counts_the_rank_that_left_is_named(box, afterwards):
     script = f"""
         elsewhere = dist.new_group()
@@ -131,7 +146,7 @@ def test_with_uneven_batch_counts_the_rank_that_left_is_named(box, afterwards):
             train_on(x, y, optimizer)
         {afterwards}  # left
     """
-    box.start(*torchrun(box, script))
+    box.start_python(script, prelude=TORCH_PRELUDE + FORKED_GROUP, GLOO_SOCKET_IFNAME="lo")
     found = wait_for(lambda: (f := box.wait_for_finding("hang"))["rank"] == 1 and f)
     assert found["summary"].startswith("Rank 1 (") and "outside the step" in found["summary"]
     assert found["line"] == box.line("# left")

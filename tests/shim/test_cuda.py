@@ -1,6 +1,7 @@
 """For real hardware: `pytest -m gpu`."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -28,7 +29,8 @@ class Slow(Dataset):
 @pytest.fixture(scope="module", autouse=True)
 def cuda():
     check = "import sys, torch; sys.exit(not torch.cuda.is_available())"
-    if subprocess.run([sys.executable, "-c", check]).returncode:
+    has_driver = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+    if not has_driver or subprocess.run([sys.executable, "-c", check]).returncode:
         pytest.skip("needs a CUDA device")
 
 

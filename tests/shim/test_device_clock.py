@@ -1,8 +1,8 @@
 import pytest
 
 from gpuwatch.timeline.device_clock import DeviceClock
-from support.box import TORCH_PRELUDE
 from support.devices import SimulatedDevice
+from support.forks import LOAD_THE_STAND_IN, WATCH_NOW
 from support.loops import MS, Loop
 
 
@@ -147,7 +147,9 @@ def test_a_fetch_under_a_side_stream_is_timed_where_the_model_runs(box):
 
 def test_through_torch_a_simulated_gpu_is_timed_matched_by_uuid_and_never_waited_for(box, driver):
     driver(GPUS=3)
-    script = """
+    box.variables["GPUWATCH"] = "0"
+    script = f"""
+        {LOAD_THE_STAND_IN}; {WATCH_NOW}
         from support.devices import imitate_cuda
         device, on_device = imitate_cuda(torch)
         class Slow(Dataset):
@@ -162,9 +164,7 @@ def test_through_torch_a_simulated_gpu_is_timed_matched_by_uuid_and_never_waited
             optimizer.step()
         time.sleep(device.backlog_ns() / 1e9)
     """
-    result = box.python(script, prelude=TORCH_PRELUDE)
-    assert result.returncode == 0, result.stderr
-    report = box.report()
+    report = box.train(script)
     assert report["time_s"]["data"] < 0.3  # of the 0.6 s that the host spent fetching
     assert [gpu["index"] for gpu in report["gpus"]] == [1]
     assert report["ranks"][0]["gpu_allocated_peak_bytes"] == 5 << 30

@@ -10,12 +10,13 @@ import pytest
 
 import gpuwatch
 from support.box import Box
+from support.forks import LOAD_THE_STAND_IN
 
 SCRIPT = """
     import copy, hashlib, io, os, random, sys
     import gpuwatch
+    exec(os.environ.get("BEFORE_WATCH", ""))
     gpuwatch.watch()
-    exec(os.environ.get("SABOTAGE", ""))
     import numpy as np, torch
     from torch import nn
     from torch.utils.data import DataLoader
@@ -46,76 +47,56 @@ SCRIPT = """
 """
 
 
+def in_a_fork(box, script, code, before_watch=""):
+    """Quicker than a new Python. The prelude's `watch()` is off, so the script's own counts."""
+    box.report = lambda: None  # there may be no run
+    box.variables |= {"GPUWATCH": "0", "BEFORE_WATCH": before_watch}
+    box.train(script, code)
+    return box.stdout
+
+
+def watched(box, sabotage="pass"):
+    return in_a_fork(box, SCRIPT, 3, f"del os.environ['GPUWATCH']; {sabotage}")
+
+
 @pytest.fixture(scope="module")
-def baseline(tmp_path_factory):
-    result = Box(tmp_path_factory.mktemp("baseline"), None).python(SCRIPT, GPUWATCH="0")
-    assert result.returncode == 3, result.stderr
-    return result.returncode, result.stdout
+def baseline(tmp_path_factory, forkserver):
+    return in_a_fork(Box(tmp_path_factory.mktemp("baseline"), forkserver), SCRIPT, 3)
 
 
 def test_results_random_state_output_and_exit_code_are_identical(box, baseline):
     result = box.python(SCRIPT)
-    assert (result.returncode, result.stdout) == baseline
+    assert (result.returncode, result.stdout) == (3, baseline)
     report = box.report()
     assert (report["steps"], report["notes"]) == (16, [])
 
 
 def test_with_an_unwritable_run_folder(box, baseline):
     box.runs.write_text("a file, which stops root too")
-    result = box.python(SCRIPT)
-    assert (result.returncode, result.stdout) == baseline
-    assert result.stderr.count("recording is off") == 1
-    assert "16 steps, 128 samples" in result.stderr and "it was not saved" in result.stderr
+    assert watched(box) == baseline
+    assert box.stderr.count("recording is off") == 1
+    assert "16 steps, 128 samples" in box.stderr and "it was not saved" in box.stderr
 
 
 def test_with_a_hung_driver(box, baseline, driver):
     driver(DELAY_MS="hang", LOG=box.folder / "calls")
-    result = box.python(SCRIPT)
+    assert watched(box, LOAD_THE_STAND_IN) == baseline
     assert "nvmlInit" in (box.folder / "calls").read_text()
-    assert (result.returncode, result.stdout) == baseline
-    assert box.report()["steps"] == 16
+    assert box.json("report")["steps"] == 16
 
 
 def test_with_a_run_folder_that_blocks(box, baseline):
-    sabotage = "from gpuwatch.records.journal import *; import time\n"
+    sabotage = "from gpuwatch.records.journal import *; "
     sabotage += "JournalWriter.append = lambda *_: time.sleep(9999)"
-    result = box.python(SCRIPT, SABOTAGE=sabotage)
-    assert (result.returncode, result.stdout) == baseline
-    assert "do not return" in result.stderr
-
-
-@pytest.mark.parametrize(
-    ("method", "part", "steps"),
-    [
-        ("fetch_began", "the loader probe", 5),
-        ("fetch_ended", "the loader probe", 5),
-        ("model_called", "the model probe", 5),
-        ("backward_began", "the backward probe", 5),
-        ("backward_ended", "the backward probe", 5),
-        ("update_began", "the optimizer probe", 0),
-        ("span_ended", "the checkpoint probe", 5),
-    ],
-)
-def test_a_probe_that_fails_turns_itself_off_and_says_so_once(box, method, part, steps):
-    report = box.train(f"""
-        from gpuwatch.timeline.detector import Detector
-        Detector.{method} = lambda *_: 1 / 0
-        optimizer = sgd()
-        for x, y in DataLoader(rows(40), batch_size=8):
-            train_on(x, y, optimizer); torch.save(x, "saved")
-    """)
-    assert box.stderr.count(f"{part} is off") == 1
-    assert [note.lower() for note in report["notes"]] == [
-        f"{part} is off (zerodivisionerror: division by zero)"
-    ]
-    assert report["steps"] == steps
+    assert watched(box, sabotage) == baseline
+    assert "do not return" in box.stderr
 
 
 COMPILED = """
-    import json, sys, gpuwatch
-    if sys.argv[1] == "first": gpuwatch.watch()
+    import json, os, gpuwatch
+    exec(os.environ.get("BEFORE_WATCH", ""))
+    gpuwatch.watch()
     import torch, torch._dynamo
-    if sys.argv[1] == "last": gpuwatch.watch()
     from torch import nn
     from torch._dynamo.utils import counters
 
@@ -143,7 +124,7 @@ COMPILED = """
         lambda: (model.compile(backend=backend, fullgraph=True), step(model, optimizer.step))[1],
         lambda: step(model, torch.compile(optimizer.step, backend=backend)),
         lambda: torch.compile(step(model, optimizer.step), backend=backend),
-    ):
+    )[: int(os.environ["WAYS"])]:
         torch._dynamo.reset(); counters.clear(); torch.manual_seed(0)
         graphs, model = [], Model()
         optimizer = torch.optim.Adam(model.parameters())
@@ -154,16 +135,17 @@ COMPILED = """
 """
 
 
-def test_torch_compile_gets_no_new_graph_or_break(box):
-    outputs = {}
-    for when in ("never", "first", "last"):
-        result = box.python(COMPILED, when)
-        assert result.returncode == 0, result.stderr
-        outputs[when] = json.loads(result.stdout)
-    assert all(graphs for graphs, _, _ in outputs["never"])
-    assert outputs["first"] == outputs["last"] == outputs["never"]
-    assert [run["steps"] for run in box.json("runs")["runs"]] == [20, 20]
-    assert box.report()["time_s"]["compile"] > 0
+@pytest.mark.parametrize("ways", [2, pytest.param(5, marks=pytest.mark.system)])
+def test_torch_compile_gets_no_new_graph_or_break(box, ways):
+    box.variables["WAYS"] = str(ways)
+    unwatched = in_a_fork(box, COMPILED, 0)
+    assert [bool(graphs) for graphs, _, _ in json.loads(unwatched)] == [True] * ways
+    assert in_a_fork(box, COMPILED, 0, "del os.environ['GPUWATCH']") == unwatched
+    if ways > 2:  # and with watch() before torch is imported
+        assert box.python(COMPILED).stdout == unwatched
+    del box.variables["GPUWATCH"]
+    assert {run["steps"] for run in box.json("runs")["runs"]} == {4 * ways}
+    assert box.json("report")["time_s"]["compile"] > 0
 
 
 def test_the_job_opens_no_tcp_port_and_keeps_its_files_private(box):

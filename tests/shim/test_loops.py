@@ -1,11 +1,10 @@
 """Steps and samples are exact for each shape of training loop, through real torch."""
 
-import sys
-
 import pytest
 
 from gpuwatch_tui.sources.follower import load
 from support.box import TORCH_PRELUDE
+from support.forks import WATCH_NOW
 
 LOOPS = {
     "ragged last batch, with validation between epochs": (12, 300, """
@@ -225,10 +224,6 @@ LOOPS = {
             for x, y in DataLoader(rows(40), batch_size=8): train_on(x, y, optimizer)
         thread = threading.Thread(target=fit); thread.start(); thread.join()
     """),
-    "10,000 steps at full speed": (10_000, 20_000, """
-        optimizer = sgd()
-        for x, y in DataLoader(rows(20_000), batch_size=2): train_on(x, y, optimizer)
-    """),
     "steps ended by hand, each of several updates": (3, 96, """
         optimizer = sgd()
         for index, (x, y) in enumerate(DataLoader(rows(96), batch_size=8), 1):
@@ -254,18 +249,23 @@ def test_counts(box, shape):
 
 
 def test_every_one_of_10000_steps_is_recorded(box):
-    box.train(LOOPS["10,000 steps at full speed"][2])
+    report = box.train("""
+        optimizer = sgd()
+        for x, y in DataLoader(rows(20_000), batch_size=2): train_on(x, y, optimizer)
+    """)
+    assert (report["steps"], report["samples"], report["notes"]) == (10_000, 20_000, [])
+    assert sum(report["time_s"].values()) == pytest.approx(report["wall_s"], rel=1e-6)
     history = load(next(box.runs.iterdir())).lead.steps
     assert (history.whole.steps, history.whole.samples) == (10_000, 20_000)
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.system)])
 def test_workers_that_import_the_script_again_are_not_runs(box, method):
     script = f"""
-        optimizer = sgd()
+        next(iter(DataLoader(rows(1))))  # which would wake any other child
         if __name__ == "__main__":
-            loader = DataLoader(rows(100), 32, num_workers=2, multiprocessing_context="{method}")
-            for x, y in loader: train_on(x, y, optimizer)
+            loader = DataLoader(rows(100), 32, num_workers=1, multiprocessing_context="{method}")
+            for x, y in loader: loss_on(x, y).backward()
     """
     result = box.python(script, prelude=TORCH_PRELUDE)
     assert result.stderr.count("gpuwatch:") == 2
@@ -282,37 +282,16 @@ def test_tokens(box):
 
 
 def test_an_optimizer_made_before_watch_is_seen(box):
-    script = """
-        import torch, gpuwatch
+    box.variables["GPUWATCH"] = "0"
+    script = f"""
         weight = torch.ones(1, requires_grad=True)
         optimizer = torch.optim.SGD([weight], lr=0.1)
         torch.optim.lr_scheduler.StepLR(optimizer, 1)
-        gpuwatch.watch()
+        {WATCH_NOW}
         for _ in range(3):
             weight.sum().backward(); weight.sum().backward(); optimizer.step()
     """
-    assert box.python(script).returncode == 0
-    assert box.report()["steps"] == 3
-
-
-def test_the_ranks_of_torchrun_are_one_run(box):
-    script = """
-        import torch.distributed as dist
-        dist.init_process_group("gloo")
-        model = nn.parallel.DistributedDataParallel(model)
-        optimizer = sgd()
-        for x, y in DataLoader(rows(40), batch_size=8): train_on(x, y, optimizer)
-        dist.destroy_process_group()
-    """
-    path = box.write(script, prelude=TORCH_PRELUDE.replace("gpuwatch.watch()", ""))
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    result = box.gpuwatch("run", "--", sys.executable, *launcher, path, GLOO_SOCKET_IFNAME="lo")
-    assert result.returncode == 0, result.stderr
-    assert result.stderr.count("gpuwatch:") == 2
-    assert len(box.json("runs")["runs"]) == 1
-    report = box.report()
-    assert (report["steps"], report["samples"], len(report["ranks"])) == (5, 80, 2)
+    assert box.train(script)["steps"] == 3
 
 
 def test_a_save_on_another_thread_that_begins_in_a_backward_pass_is_no_pause(box):

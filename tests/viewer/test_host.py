@@ -1,7 +1,9 @@
 import os
 
+import psutil
 import pytest
 
+from gpuwatch.hardware import host, job
 from gpuwatch.hardware.cgroup import Cgroup
 from gpuwatch.hardware.host import HostReader
 from support.box import wait_for
@@ -78,3 +80,37 @@ def test_a_jobs_memory_counts_its_workers_and_what_they_share_only_once(box):
 
     wait_for(lambda: peak_mib() >= 700)
     assert peak_mib() < 900
+
+
+def test_the_machines_counters_are_those_that_psutil_reads():
+    def theirs():
+        times, interfaces = psutil.cpu_times(), psutil.net_io_counters(pernic=True, nowrap=False)
+        busy_s = times.user + times.nice + times.system + times.irq + times.softirq
+        return busy_s, {name: n.bytes_sent + n.bytes_recv for name, n in interfaces.items()}
+
+    before, (busy_s, moved), after = theirs(), (host._busy_cpu_s(), host._network_bytes()), theirs()
+    assert before[0] - 0.01 <= busy_s <= after[0] + 0.01
+    assert all(before[1][name] <= moved[name] <= after[1][name] for name in moved)
+    assert "lo" not in moved
+    used, total = host.system_memory()
+    assert total == psutil.virtual_memory().total
+    assert used == pytest.approx(total - psutil.virtual_memory().available, abs=GIB)
+
+
+def test_workers_pages_are_walked_rarely_while_steady_and_at_once_when_they_move(monkeypatch):
+    sizes, walks = {"private": GIB, "resident": 2 * GIB}, []
+    monkeypatch.setattr(job, "_private_bytes", lambda pid: sizes["private"])
+    monkeypatch.setattr(job, "_PAGE_WALK_DUTY", 1)
+    memory = job.PrivateMemory(breathe=lambda: None)
+
+    def walks_in(seconds):
+        for second in seconds:
+            memory.update(second * 10**9, {7: sizes["resident"]})
+            walks.append(memory.read_ns // 10**9)
+        return sorted(set(walks) & set(seconds))
+
+    assert walks_in(range(100)) == [0, 1, 2, 4, 8, 16, 32, 62, 92]
+    sizes["resident"] += GIB
+    assert walks_in(range(100, 105)) == [100, 101, 102, 104]
+    sizes["private"] += GIB  # a copy of a shared page moves no resident size
+    assert walks_in(range(105, 111)) == [108, 109, 110] and memory.total_bytes == 2 * GIB

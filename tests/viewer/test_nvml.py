@@ -67,7 +67,7 @@ def test_one_bad_gpu_leaves_the_others_right(box, driver, setting, state):
         ({"INIT_ERROR": 9}, "not loaded"),
         ({"INIT_ERROR": 12}, "No NVIDIA driver"),
         ({"GPUS": 0}, "no GPU"),
-        ({"DELAY_MS": "hang"}, "not answering"),
+        pytest.param({"DELAY_MS": "hang"}, "not answering", marks=pytest.mark.system),
     ],
 )
 def test_a_driver_that_does_not_start_is_named_and_the_host_remains(box, driver, setting, words):
@@ -206,6 +206,8 @@ def test_the_driver_is_started_once_and_costly_calls_are_rare(box, driver):
     calls = Counter(line.split()[2] for line in log.read_text().splitlines())
     assert calls["nvmlInitWithFlags"] == 1 and calls["nvmlDeviceGetPcieThroughput"] == 0
     assert calls["nvmlDeviceGetComputeRunningProcesses_v3"] < calls["nvmlDeviceGetUtilizationRates"]
+    for absent in ("MigMode", "FieldValues", "GraphicsRunningProcesses_v3"):
+        assert calls[f"nvmlDeviceGet{absent}"] < calls["nvmlDeviceGetComputeRunningProcesses_v3"]
 
 
 def test_a_gpu_that_hangs_in_mid_run_says_so_and_q_still_works(box, driver):
