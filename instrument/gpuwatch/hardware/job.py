@@ -32,14 +32,14 @@ class JobReader:
         own = os.times()
         # A worker's time and disk traffic pass to its parent when it is reaped.
         cpu_s = own.user + own.system + own.children_user + own.children_system
-        disk_bytes = optional(partial(_disk_bytes, "self"))
+        disk_bytes = _disk_bytes("self")
         resident: dict[int, int] = {}
         for number, pid in enumerate(child_pids(), 1):
             if (use := optional(partial(_cpu_s_and_resident_bytes, pid))) is not None:
                 cpu_s += use[0]
                 resident[pid] = use[1]
                 if disk_bytes is not None:
-                    disk_bytes += optional(partial(_disk_bytes, pid)) or 0
+                    disk_bytes += _disk_bytes(pid) or 0
             if number % _WORKERS_IN_A_WAKE == 0:
                 self._breathe()
         self._private.update(t_ns, resident)
@@ -99,7 +99,7 @@ def _cpu_s_and_resident_bytes(pid: int) -> tuple[float, int]:
 
 
 def _disk_bytes(pid: int | str) -> int | None:
-    text = kernel.head(f"/proc/{pid}/io")
+    text = optional(lambda: kernel.head(f"/proc/{pid}/io")) or b""
     read, written = kernel.counter(text, b"read_bytes:"), kernel.counter(text, b"write_bytes:")
     return None if read is None or written is None else read + written
 
