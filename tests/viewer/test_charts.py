@@ -1,6 +1,7 @@
 """The columns of charts, and the figures beside them."""
 
 import random
+import time
 
 import pytest
 
@@ -8,6 +9,7 @@ from gpuwatch.records.structs import Scalars
 from gpuwatch_tui import units
 from gpuwatch_tui.model.series import Series
 from gpuwatch_tui.widgets import columns
+from gpuwatch_tui.widgets.keeping import Surveys
 from support.recordings import Recording
 
 SECOND = 10**9
@@ -48,6 +50,15 @@ def test_a_reading_covers_the_time_since_the_last_and_a_long_silence_is_a_gap():
         [(series, 60 * SECOND)], "loss", lambda s: s.values["loss"], 60 * SECOND, 6
     )
     assert found == [1, 1, None, None, 2, 2]
+
+
+def test_a_frame_renews_one_survey_of_a_crowd_and_none_grows_two_seconds_old(monkeypatch):
+    clock, surveys, ages = [0.0], Surveys(), []
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    for clock[0] in (0, 0.5, 1, 1.5, 2, 9):
+        surveys.begin_frame()
+        ages.append([clock[0] - surveys.get(name, time.monotonic) for name in "abc"])
+    assert ages[1:] == [[0.5, 0.5, 0.5], [0, 1, 1], [0.5, 0, 1.5], [0, 0.5, 0], [0, 0, 0]]
 
 
 def test_figures_are_rounded_to_be_read():

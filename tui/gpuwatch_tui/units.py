@@ -61,17 +61,16 @@ def duration(seconds: float | None) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.0f} µs"
 
 
-def duration_beside(seconds: float | None, largest_s: float) -> str:
+def duration_beside(seconds: float | None, largest_s: float, digits: int = 4) -> str:
     """In the unit and with the decimals that suit the largest, so that a column lines up."""
     if seconds is None:
         return DASH
     unit, scale = (
         ("s", 1.0) if largest_s >= 10 else ("ms", 1e3) if largest_s >= 1e-3 else ("µs", 1e6)
     )
-    top = largest_s * scale
-    decimals = 0 if top >= 1000 or unit == "µs" else 1 if top >= 100 else 2
+    decimals = 0 if unit == "µs" else max(0, min(2, digits - len(f"{largest_s * scale:.0f}")))
     is_lost = 0 < seconds * scale < 0.5 / 10**decimals
-    return f"{'<' * is_lost}{1 / 10**decimals if is_lost else seconds * scale:,.{decimals}f} {unit}"
+    return f"{'<' * is_lost}{1 / 10**decimals if is_lost else seconds * scale:.{decimals}f} {unit}"
 
 
 def elapsed(seconds: float) -> str:

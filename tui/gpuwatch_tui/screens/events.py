@@ -79,7 +79,7 @@ class EventsPage:
         everything = (shared for kept in self._by_cause.values() for shared in kept.values())
         events = [s for s in everything if s.event.t_ns <= scene.end_ns or not scene.paused]
         events.sort(key=lambda shared: -shared.event.t_ns)
-        top = [*banner.headline(scene, width, 3 if height > 14 else 2), []][: height // 4]
+        top = [*banner.headline(scene, width, 3), []] if height > 14 else []
         if not events:
             return [
                 *top,
@@ -95,7 +95,7 @@ class EventsPage:
         is_cut = any(len(kept) == MAX_EVENTS for kept in self._by_cause.values())
         summary: list[Line] = [[(f"The last {MAX_EVENTS:,} of each cause:", FAINT)]] * is_cut
         summary += [[("Of the parts that were read:", FAINT)]] * run.is_sampled
-        has_ranks = len(run.ranks) > 1
+        has_ranks = len(run.ranks) > 1 and width >= 60
         heading = (
             f"{'time':>7}{'step':>11}{'rank'.rjust(13) * has_ranks}{'length':>9}  {'cause':20}"
         )

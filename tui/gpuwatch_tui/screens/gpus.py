@@ -37,7 +37,7 @@ def draw(scene: Scene, width: int, height: int, selected: int) -> list[Line]:
     top = [*_selector(scene, selected, width, 2 - is_short), *[[]] * (not is_short)]
     top += _details(scene, track, width)
     spare = height - len(top)
-    found = sorted(processes.rows(scene), key=lambda row: row.process not in track.sample.processes)
+    found = processes.rows(scene, first=track)
     room = min(spare // 2, spare - _SHORTEST_CHART - 2) if spare > 8 else spare - 1
     none: list[Line] = [[("No process is listed on a GPU", FAINT)]]
     bottom = [[], *(processes.brief(found, width, room) if found else none)]
@@ -46,7 +46,7 @@ def draw(scene: Scene, width: int, height: int, selected: int) -> list[Line]:
 
 def _selector(scene: Scene, selected: int, width: int, most_lines: int) -> list[Line]:
     """The GPUs around the chosen one."""
-    label_width = max(len(scene.label(track)) for track in scene.gpus)
+    label_width = scene.label_width
     across = max(1, (width - len(_SELECTOR)) // (label_width + 7))
     rows = -(-len(scene.gpus) // across)
     first = max(0, min(selected // across, rows - most_lines))

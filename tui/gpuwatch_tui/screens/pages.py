@@ -6,33 +6,26 @@ from gpuwatch.records.requests import new_profile_request
 from gpuwatch_tui.diagnosis.verdict import Verdict, judge_recent
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.outputs import phrases
-from gpuwatch_tui.screens import evidence, gpus, help, overview, ranks
+from gpuwatch_tui.screens import evidence, footer, gpus, help, overview, ranks
 from gpuwatch_tui.screens.events import EventsPage
 from gpuwatch_tui.screens.processes import SIGNAL_KEYS, ProcessesPage
 from gpuwatch_tui.screens.profile import ProfilePage
 from gpuwatch_tui.screens.timeframe import Timeframe
 from gpuwatch_tui.sources.watcher import PERIOD_S, Watcher
 from gpuwatch_tui.widgets import banner, panels, training
+from gpuwatch_tui.widgets.keeping import CROWD, Surveys
 from gpuwatch_tui.widgets.scene import Scene
 from gpuwatch_tui.widgets.text import (
     FAINT,
     Line,
     clickable,
     fitted,
-    justified,
-    key_hint,
-    spaced,
-    width_of,
 )
 
-_TABS: Final = dict(
-    zip("123456", ("Overview", "GPUs", "Ranks", "Profile", "Events", "Processes"), strict=True)
-)
 _MOVES: Final = {"up": -1, "k": -1, "down": 1, "j": 1, "pageup": -10, "pagedown": 10}
 _MOVES_TO_ENDS: Final = {"g": -(1 << 30), "G": 1 << 30}
 _INTERVALS_S: Final = (1, 2, 5, 10, 30)
 _MARGIN: Final = 1
-_ROOMY_FOOTER: Final = 100
 
 
 class Pages:
@@ -49,6 +42,7 @@ class Pages:
         self._timeframe = Timeframe()
         self._shown_run: Run | None = None
         self._past: tuple[int, Verdict] | None = None
+        self._surveys = Surveys()
         self._intervals_s = sorted({*_INTERVALS_S, watcher.interval_s})
         self._shows_interval = watcher.interval_s != PERIOD_S
 
@@ -104,8 +98,8 @@ class Pages:
         toggled = {"enter": "Findings", "?": "Help", "f1": "Help"}.get(key)
         if key == "q":
             self.has_quit = True
-        elif key in _TABS or key == "escape" or toggled:
-            page = _TABS.get(key) or (toggled if toggled != self._page else None)
+        elif key in footer.TABS or key == "escape" or toggled:
+            page = footer.TABS.get(key) or (toggled if toggled != self._page else None)
             self._page, self._offset = page or "Overview", 0
         elif key in ("tab", "shift+tab"):
             self.watcher.switch(1 if key == "tab" else -1)
@@ -148,9 +142,10 @@ class Pages:
             body = [*self._body(scene, width, height), *[[]] * height][:height]
             scene.machine.wants_usage = self._page == "Processes"
             notes = [note] * bool(note)
-            if self._shows_interval or width >= _ROOMY_FOOTER:
+            if self._shows_interval or width >= footer.ROOMY:
                 notes.append(f"every {self.watcher.interval_s:g} s")
-            lines = [banner.header(scene, width, notes), *body, self._footer(scene, width)]
+            keys = footer.draw(scene, self.watcher, self._page, width)
+            lines = [banner.header(scene, width, notes), *body, keys]
         return [[(" " * _MARGIN, ""), *fitted(line, width), (" " * _MARGIN, "")] for line in lines]
 
     def _scene(self) -> Scene:
@@ -159,6 +154,7 @@ class Pages:
         if run is not self._shown_run:
             self._shown_run, self._timeframe, self._past = run, Timeframe(), None
             self._profile, self._events = ProfilePage(), EventsPage()
+            self._surveys = Surveys()
         frame = self._timeframe
         if run is None:
             hosts = watcher.machine.host.items
@@ -169,6 +165,10 @@ class Pages:
                 if self._past is None or self._past[0] != frame.cursor_ns:
                     self._past = (frame.cursor_ns, judge_recent(run, frame.cursor_ns))
                 verdict = self._past[1]
+        self._surveys.begin_frame()
+        is_crowd = run is not None and len(run.ranks) > CROWD
+        if not (keeps := is_crowd and frame.is_live and frame.cursor_ns is None):
+            self._surveys = Surveys()
         jobs = watcher.choices()[:-1]
         return Scene(
             watcher.machine,
@@ -190,6 +190,7 @@ class Pages:
                 for pid in entry.pids
             },
             badges=dict(watcher.badges),
+            surveys=self._surveys if keeps else Surveys(),
         )
 
     def _body(self, scene: Scene, width: int, height: int) -> list[Line]:
@@ -206,6 +207,8 @@ class Pages:
             draw = ranks.draw if self._page == "Ranks" else self._events.draw
             lines, furthest = draw(scene, width, height, self._offset)
             self._offset = min(self._offset, furthest)
+            if self._offset < furthest:
+                return [*lines[: height - 1], _more(furthest - self._offset + 1)]
             return [*lines, *panels.job_below(scene, width, height - len(lines))]
         if self._page == "Overview":
             if scene.run is None and (self._waiting_for or not self.watcher.has_looked):
@@ -214,41 +217,13 @@ class Pages:
         lines = help.draw(width) if self._page == "Help" else evidence.draw(scene, width)
         self._offset = min(self._offset, max(0, len(lines) - height))
         if len(lines) > self._offset + height:
-            more = clickable([("↓ more", FAINT)], "pagedown")
-            return [*lines[self._offset :][: height - 1], more]
+            return [*lines[self._offset :][: height - 1], _more()]
         lines = lines[self._offset :]
         return lines if self._page == "Help" else _with_evidence(lines, scene, width, height)
 
-    def _footer(self, scene: Scene, width: int) -> Line:
-        right = [("  ", ""), *spaced([key_hint("?", "help"), key_hint("q", "quit")], width, gap=2)]
-        room, run = width - width_of(right), scene.run
-        is_listed = {
-            "Ranks": run is not None and run.world_size > 1,
-            "Profile": run is not None,
-            "Events": run is not None,
-            "Processes": bool(scene.machine.gpus or (run and run.lead.gpus))
-            and (run is None or width >= _ROOMY_FOOTER or self._page == "GPUs"),
-        }
-        tabs = {k: p for k, p in _TABS.items() if is_listed.get(p, True) or p == self._page}
-        hints = [key_hint(key, page, page == self._page) for key, page in tabs.items()]
-        if sum(width_of(hint) + 2 for hint in hints) - 2 > room:  # only this page keeps its name
-            named = zip(hints, tabs.values(), strict=True)
-            hints = [hint if page == self._page else hint[:1] for hint, page in named]
-        if self._page in ("Findings", "Help"):
-            hints.append(key_hint("esc", "back"))
-        elif scene.verdict is not None and (scene.verdict.findings or scene.error):
-            hints.append(key_hint("enter", "why"))
-        if self.watcher.reachable and self._page != "Profile":
-            hints.append(key_hint("p", "profile"))
-        if len(self.watcher.choices()) > 1:
-            hints.append(key_hint("tab", "job"))
-        hints += [
-            key_hint("space", "resume" if scene.paused else "pause"),
-            key_hint("←→", "time"),
-            key_hint("+-", "zoom"),
-            key_hint("i", "interval"),
-        ]
-        return justified(spaced(hints, room, gap=2), right, width)
+
+def _more(rows: int | None = None) -> Line:
+    return clickable([(f"↓ {rows:,} more" if rows else "↓ more", FAINT)], "pagedown")
 
 
 def _with_evidence(lines: list[Line], scene: Scene, width: int, height: int) -> list[Line]:

@@ -158,6 +158,8 @@ class ProcessesPage:
             return [[(asked, WARNING), (row.owner.command, "")], *flowed(choices, width)]
         if self._filter.is_typing:
             return [self._filter.prompt(width)]
+        if not (self._rows or self._filter.wanted or self._answer):
+            return []
         hints = [key_hint("↑↓", "choose"), key_hint("s", "sort"), key_hint("r", "reverse")]
         hints += [self._filter.hint(), key_hint("I", "interrupt"), key_hint("T", "terminate")]
         hints.append(key_hint("K", "kill"))

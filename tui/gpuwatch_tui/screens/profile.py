@@ -151,7 +151,8 @@ class ProfilePage:
         bar_width = max(0, name_width - max(longest, 24) - 4) * (name_width > 64)
         name_width -= bar_width
         largest = {c: max((abs(row.figures[c] or 0) for row in rows), default=0) for c in columns}
-        title = f"{view[:-1]}{'↓' * (order == 'name')}, in each step"
+        title = f"{view[:-1]}{'↓' * (order == 'name')}"
+        title += ", in each step" if name_width > 24 else "/step"
         title = f"{title:{name_width}}{'family' if family_width else '':{family_width}}"
         heading = clickable([(title, FAINT)], f"order:{len(columns)}")
         for number, column in enumerate(columns):
@@ -174,7 +175,6 @@ class ProfilePage:
                 share = (row.figures[columns[0]] or 0) / (largest[columns[0]] or 1)
                 line += [("  ", ""), *charts.bar(share, bar_width - 2, _colour(shown))]
             lines.append(clickable(line, f"row:{number}"))
-        lines += [[]] * (room + 1 - len(lines))
         return [*lines, *paragraph(rows[self._selected].name, width, FAINT)[:name_lines]]
 
 
@@ -249,5 +249,7 @@ def _figure(column: str, value: float | None, largest: float) -> str:
     if column == "allocated":
         return units.size(value)
     sign = ("+" if value > 0 else "-") if column == "change" and abs(value) >= 500 else ""
-    text = units.duration_beside(abs(value) / 1e9, largest / 1e9)
+    text = units.duration_beside(
+        abs(value) / 1e9, largest / 1e9, digits=4 if column == "change" else 5
+    )
     return text if text.startswith("<") else sign + text

@@ -7,12 +7,21 @@ from typing import Final
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import where
 from gpuwatch_tui.diagnosis.verdict import Verdict
-from gpuwatch_tui.model.ranks import Ranks
 from gpuwatch_tui.model.window import Window
 from gpuwatch_tui.outputs.printing import clipped
 from gpuwatch_tui.widgets import banner, training
-from gpuwatch_tui.widgets.scene import Scene, per_verdict
-from gpuwatch_tui.widgets.text import FAINT, STRONG, TROUBLE, WARNING, Line, fitted, spaced
+from gpuwatch_tui.widgets.keeping import per_verdict
+from gpuwatch_tui.widgets.scene import Scene
+from gpuwatch_tui.widgets.text import (
+    FAINT,
+    STRONG,
+    TROUBLE,
+    WARNING,
+    Line,
+    fitted,
+    spaced,
+    width_of,
+)
 
 # By how much more work than a usual rank's, as a share of the step. Each differs in shape too.
 _SHADES: Final = (
@@ -36,7 +45,10 @@ def draw(scene: Scene, width: int, height: int, scroll: int) -> tuple[list[Line]
     if run is None or verdict is None:
         return [[], [("Ranks come from a job, and there is none.", "")]], 0
     ranks, extra = verdict.ranks, _extra_work(verdict)
-    troubles = {w.process.rank: t for w in verdict.windows if (t := _trouble(w, scene))}
+    troubles = scene.surveys.get(
+        "troubles",
+        lambda: {w.process.rank: t for w in verdict.windows if (t := _trouble(w, scene))},
+    )
     top = [*banner.headline(scene, width, 3), []] if height > 14 else []
     has_map = run.world_size >= _MAP_FROM
     if has_map:
@@ -49,7 +61,7 @@ def draw(scene: Scene, width: int, height: int, scroll: int) -> tuple[list[Line]
     order = sorted(order, key=lambda w: w.process.rank not in troubles) if troubles else order
     room = max(1, height - len(top) - 1)
     furthest = max(0, len(order) - room)
-    lines = [*top, *_table(order[min(scroll, furthest) :][:room], ranks, troubles, width)]
+    lines = [*top, *_table(order[min(scroll, furthest) :][:room], verdict, troubles, width)]
     if len(ranks.windows) == len(order) and height - len(lines) >= len(order) + 3:
         lines += [
             [],
@@ -102,7 +114,7 @@ def _trouble(window: Window, scene: Scene) -> str | None:
     return f"stale {units.elapsed(process.pulse.silent_s)}" if is_stale else None
 
 
-def _whereabouts(window: Window) -> str:
+def _whereabouts(window: Window, width: int) -> str:
     """Of a rank that has taken no step of late."""
     now, stacks = window.last, window.process.stacks.at(window.end_ns)
     if not now.steps:
@@ -110,7 +122,9 @@ def _whereabouts(window: Window) -> str:
     is_fresh = stacks is not None and stacks.t_ns >= now.t_ns - now.quiet_ns
     places = stacks.stacks[0].places if stacks and is_fresh and stacks.stacks else []
     own = [place for place in places if not place.library]
-    return f"in {now.activity}" + (f", at {where(own[-1])}" if own else "")
+    doing = f"in {now.activity}"
+    texts = [f"{doing}, at {where(own[-1])}", units.line_of(own[-1])] if own else [doing]
+    return next((text for text in texts if len(text) <= width), texts[-1])
 
 
 def _shade(extra: float) -> tuple[str, str]:
@@ -148,7 +162,17 @@ def _legend(width: int, has_map: bool) -> Line:
     return spaced(parts, width, gap=2)
 
 
-def _table(windows: list[Window], ranks: Ranks, troubles: dict[int, str], width: int) -> list[Line]:
+@per_verdict
+def _latest_steps(verdict: Verdict, most: int) -> list[tuple[tuple[float, ...], float, float]]:
+    """For each: every rank's work, the usual work, and the whole step."""
+    steps = list(zip(verdict.ranks.worked_s, verdict.ranks.waited_s, strict=True))[::-1][:most]
+    return [(work, statistics.median_low(work), work[0] + wait[0]) for work, wait in steps[::-1]]
+
+
+def _table(
+    windows: list[Window], verdict: Verdict, troubles: dict[int, str], width: int
+) -> list[Line]:
+    ranks = verdict.ranks
     hosts = {w.process.rank: w.process.start.host if w.process.start else "" for w in windows}
     host_width = min(width // 7, max(4, *map(len, hosts.values())))
     has_gpus = any(window.process.gpus for window in windows)
@@ -161,9 +185,8 @@ def _table(windows: list[Window], ranks: Ranks, troubles: dict[int, str], width:
     heading += "".join(f"{column:>{_FIGURE_WIDTH}}" for column in columns)
     lines: list[Line] = [[(heading + "  latest steps" * bool(ranks.worked_s), FAINT)]]
     place = {window.process.rank: at for at, window in enumerate(ranks.windows)}
-    steps = list(zip(ranks.worked_s, ranks.waited_s, strict=True))[-strip_width:]
-    usual = [(statistics.median_low(worked), worked[0] + waited[0]) for worked, waited in steps]
-    longest_s = max([*ranks.work_s, *(step_s for _, step_s in usual)], default=0.0)
+    steps = _latest_steps(verdict, strip_width)
+    longest_s = max([*ranks.work_s, *(step_s for *_, step_s in steps)], default=0.0)
     for window in windows:
         rank, at = window.process.rank, place.get(window.process.rank)
         line: Line = [(f"{rank:>4} ", STRONG)]
@@ -187,11 +210,11 @@ def _table(windows: list[Window], ranks: Ranks, troubles: dict[int, str], width:
         if rank in troubles:
             line.append((troubles[rank], TROUBLE))
         if at is None and (rank not in troubles or not ranks.windows):
-            line.append(("  " * (rank in troubles) + _whereabouts(window), ""))
+            line.append(("  " * (rank in troubles), ""))
+            line.append((_whereabouts(window, width - width_of(line)), ""))
         elif at is not None and rank not in troubles:
             line += [
-                _shade((worked[at] - usual_s) / (step_s or 1))
-                for (worked, _), (usual_s, step_s) in zip(steps, usual, strict=True)
+                _shade((worked[at] - usual_s) / (step_s or 1)) for worked, usual_s, step_s in steps
             ]
         lines.append(line)
     return lines

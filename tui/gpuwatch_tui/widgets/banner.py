@@ -26,7 +26,7 @@ from gpuwatch_tui.widgets.text import (
 
 _STALE_S = 2.5
 _TRAINING = ("forward", "backward", "optimizer")
-_STARTING = "Pace and findings appear once the weights have been updated."
+_STARTING = "Pace and findings follow the first step."
 
 
 def header(scene: Scene, width: int, notes: list[str]) -> Line:
@@ -117,7 +117,8 @@ def _diagnosis(scene: Scene, run: Run, verdict: Verdict, width: int, height: int
         lines = paragraph(phrases.all_clear(verdict, run), width, style, mark)
         if scene.state == "running" and not scene.steps:
             lines += paragraph(_STARTING, width, FAINT, "  ")
-    rest: list[Line] = [[(f"● {note}", FAINT)] for note in phrases.caveats(run)]
+    caveats = scene.surveys.get("caveats", lambda: phrases.caveats(run))
+    rest: list[Line] = [[(f"● {note}", FAINT)] for note in caveats]
     rest = [[("▲ ", _style(f)), (phrases.summary(f, run), "")] for f in others] + rest
     if link := status.own_link(run):
         rest.append([(f"● {link}", FAINT)])

@@ -17,7 +17,7 @@ _SHORTEST_SPARK: Final = 4
 def draw(scene: Scene, width: int, height: int) -> list[Line]:
     """A heading, and as much of each GPU as lets them all fit. Failing that, the worst of them."""
     tracks, rows = list(enumerate(scene.gpus)), max(1, height - 1)
-    label_width = max(len(scene.label(track)) for track in scene.gpus) + 1
+    label_width = scene.label_width + 1
     least = label_width + _LOAD_WIDTH + _GAP
     across = min(-(-len(tracks) // rows), max(1, (width + _GAP) // least))
     cell_width = (width + _GAP) // across - _GAP

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpuwatch.records.structs import GpuSample
 from gpuwatch_tui import units
 from gpuwatch_tui.model.machine import faults, throttle_reasons
+from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.outputs import phrases
 from gpuwatch_tui.widgets import charts, columns
 from gpuwatch_tui.widgets.scene import GpuTrack, Scene
@@ -27,6 +28,7 @@ from gpuwatch_tui.widgets.text import (
 
 _STALE_S = 2.5
 _MOST_CHARTED = 16
+_FEWEST_CORES = 4
 _STATES = {
     "lost": "lost: the driver can no longer reach it",
     "denied": "denied: no permission to read it",
@@ -123,12 +125,16 @@ def host_line(scene: Scene, width: int) -> Line:
     parts = [labelled(*figure) for figure in phrases.host_figures(scene.host)] if scene.host else []
     run = scene.run
     if run is not None and (scene.machine_ns is None or scene.state == "running"):
-        jobs = [job for process in run.ranks if (job := process.job.at(scene.end_ns))]
-        busy = [job.cores_busy for job in jobs if job.cores_busy is not None]
-        memory = sum((job.memory_bytes or 0) + (job.workers_memory_bytes or 0) for job in jobs)
-        if busy and memory:
-            parts.append(labelled("job", f"{sum(busy):,.1f} cores, {units.size(memory)}"))
+        parts += scene.surveys.get("job", lambda: _job_figures(run, scene.end_ns))
     return spaced(parts, width)
+
+
+def _job_figures(run: Run, t_ns: int) -> list[Line]:
+    jobs = [job for process in run.ranks if (job := process.job.at(t_ns))]
+    busy = [job.cores_busy for job in jobs if job.cores_busy is not None]
+    memory = sum((job.memory_bytes or 0) + (job.workers_memory_bytes or 0) for job in jobs)
+    text = f"{sum(busy):,.1f} cores, {units.size(memory)}"
+    return [labelled("job", text)] if busy and memory else []
 
 
 class Plot(NamedTuple):
@@ -179,7 +185,9 @@ def cpu_chart(scene: Scene, width: int, height: int) -> list[Line]:
     count = max(1, width - charts.AXIS_WIDTH)
     histories = scene.host_histories[::-1]
     values = columns.readings(histories, "CPU", lambda host: host.cores_busy, scene.span_ns, count)
-    top = scene.host.cores if scene.host else 1
+    # A few cores of a large machine would be a flat line on the scale of them all.
+    host, top = scene.host, charts.round_up(max([_FEWEST_CORES, *filter(None, values)]))
+    top = min(top, host.cores) if host else top
     plot = charts.chart(
         scene,
         values,
@@ -189,4 +197,4 @@ def cpu_chart(scene: Scene, width: int, height: int) -> list[Line]:
         label=units.compact,
         ends_now=scene.is_now,
     )
-    return [[("CPU cores busy", FAINT)], *plot]
+    return [[("CPU cores busy" + (f", of {host.cores:g}" if host else ""), FAINT)], *plot]

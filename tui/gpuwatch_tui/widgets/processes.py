@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from gpuwatch.records.structs import GpuProcess
 from gpuwatch_tui import units
 from gpuwatch_tui.model.machine import Owner, Usage
-from gpuwatch_tui.widgets.scene import Scene
+from gpuwatch_tui.widgets.scene import GpuTrack, Scene
 from gpuwatch_tui.widgets.text import FAINT, GPU_COLOUR, STRONG, Line, clickable, fitted
 
 _RECORDED: Final = Owner(None, "not recorded")
@@ -46,10 +46,10 @@ FIGURES: Final = {
 _OF_THE_GPU: Final = ("memory", "busy")
 
 
-def rows(scene: Scene) -> list[Row]:
+def rows(scene: Scene, first: GpuTrack | None = None) -> list[Row]:
     """A pid in a recording, or on another node, says nothing of the process that has it here."""
     machine, found = scene.machine, []
-    for track in scene.gpus:
+    for track in sorted(scene.gpus, key=lambda track: track is not first):
         for process in track.sample.processes:
             owner, usage = _RECORDED, _UNKNOWN
             if track.is_here and scene.is_now:

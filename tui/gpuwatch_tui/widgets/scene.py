@@ -1,12 +1,10 @@
 """All that a screen draws from: the state, and the moment and span that the user has chosen."""
 
 import math
-import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple
 
 from gpuwatch.records.structs import GpuSample, HostSample, RunState
 from gpuwatch_tui.diagnosis.finding import Finding
@@ -15,9 +13,7 @@ from gpuwatch_tui.model.machine import Machine
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.series import Series
 from gpuwatch_tui.model.window import Window
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from gpuwatch_tui.widgets.keeping import Surveys
 
 
 class GpuTrack(NamedTuple):
@@ -42,6 +38,7 @@ class Scene:
     position: tuple[int, int]
     job_pids: dict[int, str]
     badges: dict[str, tuple[str, bool]]  # a text, and whether it is trouble
+    surveys: Surveys
 
     @cached_property
     def state(self) -> RunState | None:
@@ -51,7 +48,8 @@ class Scene:
     @cached_property
     def error(self) -> str | None:
         """Why the run ended, unless an earlier moment is on show."""
-        return None if self.run is None or self.paused else self.run.error
+        run = self.run
+        return None if run is None or self.paused else self.surveys.get("error", lambda: run.error)
 
     @cached_property
     def steps(self) -> int:
@@ -95,6 +93,9 @@ class Scene:
     @cached_property
     def gpus(self) -> list[GpuTrack]:
         """By index; or by rank, where several nodes each have a GPU 0."""
+        return self.surveys.get("GPUs", self._in_order)
+
+    def _in_order(self) -> list[GpuTrack]:
         tracks = self._tracks()
         if self.machine.chosen is not None:
             tracks = [track for track in tracks if self.machine.shows(track.sample.index)]
@@ -106,6 +107,11 @@ class Scene:
     @cached_property
     def spans_nodes(self) -> bool:
         return _repeats_an_index(self.gpus)
+
+    @property
+    def label_width(self) -> int:
+        last_rank = next((track for track in reversed(self.gpus) if track.user), self.gpus[-1])
+        return max(len(self.label(track)) for track in (last_rank, self.gpus[-1]))
 
     def label(self, track: GpuTrack) -> str:
         """What tells this GPU from the others."""
@@ -166,23 +172,6 @@ class Scene:
         if any(map(self.machine.shows, self.machine.gpus)):
             return "No GPU was recorded at this time"
         return self.machine.no_gpu_reason or "Waiting for the NVIDIA driver"
-
-
-def per_verdict(work: Callable[Concatenate[Verdict, P], T]) -> Callable[Concatenate[Verdict, P], T]:
-    """Keeps the last result: a verdict outlasts several frames and keys. Do not change it."""
-    last: tuple[weakref.ref[Verdict], object, T] | None = None
-
-    def kept(verdict: Verdict, /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        nonlocal last
-        if last is None or last[0]() is not verdict or last[1] != (arguments, keywords):
-            last = (
-                weakref.ref(verdict),
-                (arguments, keywords),
-                work(verdict, *arguments, **keywords),
-            )
-        return last[2]
-
-    return kept
 
 
 def _repeats_an_index(tracks: list[GpuTrack]) -> bool:

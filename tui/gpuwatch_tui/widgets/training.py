@@ -14,7 +14,8 @@ from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.window import SiteTotal, Window, by_line, mean_time_s
 from gpuwatch_tui.outputs import phrases
 from gpuwatch_tui.widgets import charts, columns
-from gpuwatch_tui.widgets.scene import Scene, per_verdict
+from gpuwatch_tui.widgets.keeping import per_verdict
+from gpuwatch_tui.widgets.scene import Scene
 from gpuwatch_tui.widgets.text import (
     FAINT,
     GOOD,
