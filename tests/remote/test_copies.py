@@ -2,15 +2,22 @@
 
 import contextlib
 import os
+import time
 
 import pytest
 
+from gpuwatch.records import frames, structs
 from gpuwatch_tui.diagnosis.verdict import judge_whole
 from gpuwatch_tui.outputs import objects
 from gpuwatch_tui.remote import messages
-from gpuwatch_tui.remote.copies import Forwarder, Mirror
+from gpuwatch_tui.remote.fleet import Fleet
+from gpuwatch_tui.remote.forwarder import Forwarder
+from gpuwatch_tui.remote.mirror import Mirror
+from gpuwatch_tui.remote.watcher import RemoteWatcher
 from gpuwatch_tui.sources.follower import load
-from support.box import wait_for
+from gpuwatch_tui.sources.sampling import Depth
+from support import hosts
+from support.box import GPUWATCH, wait_for
 from support.ranks import ON_LOOPBACK, ONE_NODE, PRELUDE, TORCHRUN, succeed
 from support.recordings import Recording
 
@@ -44,6 +51,76 @@ def test_a_history_comes_once_through_a_link_that_keeps_dropping_and_is_shown_on
     frames = [message.frame for message in carried if isinstance(message, messages.Recorded)]
     assert len(frames) - len(set(frames)) <= 1  # the first may come again, until there is a step
     assert report(mirror.run) == report(recording.run)
+
+
+SHALLOW = Depth(16 << 10, 16 << 10, 4 << 10, searches_lead=True)
+
+
+@pytest.fixture(scope="module")
+def long_run():
+    """Of over 1 MiB, which is when the view starts with an outline."""
+    recording = Recording()
+    padding = {f"{number:064}": 1.0 for number in range(32)}
+    for _ in range(500):
+        recording.train(1, data=100, forward=150).add(structs.Scalars(recording.now_ns, 1, padding))
+    return recording.finish()
+
+
+@pytest.mark.parametrize(("missed", "is_resumed"), [(3, True), (700, False)])
+def test_a_long_run_is_sampled_as_on_the_host_and_an_outage_leaves_no_hole(
+    box, monkeypatch, long_run, missed, is_resumed
+):
+    monkeypatch.setattr("gpuwatch_tui.remote.forwarder.DETAIL", SHALLOW)
+    folder = long_run.save(box.runs)
+    journal, mirror = folder / "rank-0.journal", mirror_of(folder)
+    whole = journal.read_bytes()
+    journal.write_bytes(b"".join(map(frames.encode, long_run.frames[:-missed])))
+    assert len(connect(mirror)) < len(long_run.frames) / 10
+    journal.write_bytes(whole)
+    assert (messages.Afresh(0) not in connect(mirror)) == is_resumed
+    found, exact = report(mirror.run), report(long_run.run)
+    assert found["sampled"] and mirror.run.lead.steps.whole.steps == exact["steps"]
+    for key in ("run", "steps", "samples", "time_s", "samples_per_s"):
+        assert found[key] == exact[key]
+    assert is_resumed or found == report(load(folder, SHALLOW))
+
+
+def test_the_view_has_a_long_runs_present_first_and_its_history_behind(box, monkeypatch, long_run):
+    hosts.use_standin(box)
+    long_run.save(box.folder / "a/runs")
+    monkeypatch.setenv("PATH", box.variables["PATH"])
+    seen = []
+    with contextlib.closing(Fleet(["a"], "gpuwatch")) as fleet:
+        fleet.connect()
+        watcher = RemoteWatcher(fleet)
+
+        def look():
+            if run := watcher.run:
+                seen.append((run, run.steps(), run.is_sampled, run.loaded == 1))
+
+        watcher.on_change = look
+        watcher.start()
+        wait_for(lambda: seen and seen[-1][-1], "the history")
+        watcher.stop()
+    run, steps = watcher.run, long_run.run.steps()
+    assert (seen[0], seen[-1]) == ((run, steps, True, False), (run, steps, False, True))
+    assert report(run) == report(long_run.run)
+
+
+def test_a_history_on_a_slow_link_does_not_hold_up_the_present_of_another(box, long_run):
+    folders = Recording(run_id="ab12").train(1).save(box.runs), long_run.save(box.runs)
+    host = box.start(*GPUWATCH, "_stream")
+    assert host.stdout.buffer.readline() == messages.GREETING
+    parser = messages.parser_on_viewer()
+    said = (m for data in iter(host.stdout.buffer.read1, b"") for m in parser.feed(data))
+    for number, awaited in enumerate((messages.Polled, messages.Recorded)):
+        wanted = messages.Subscribe(number, os.fsencode(folders[number]), True, {})
+        os.write(host.stdin.fileno(), messages.encode(wanted))
+        next(m for m in said if isinstance(m, awaited) and m.number == number)
+    time.sleep(0.6)  # the link takes nothing, for longer than the host's period
+    assert next(m for m in said if isinstance(m, messages.Polled)).number == 0
+    host.kill()
+    host.stdout.buffer.read()  # the box would take the rest for text
 
 
 def test_a_viewer_of_a_parent_goes_on_to_the_run_that_it_spawns(box):

@@ -12,9 +12,10 @@ from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.outputs import snapshot
 from gpuwatch_tui.outputs.log import Log, print_stamped
 from gpuwatch_tui.outputs.printing import print_json, print_lines
-from gpuwatch_tui.remote.copies import Mirror
+from gpuwatch_tui.outputs.progress import Progress
 from gpuwatch_tui.remote.fleet import Fleet
 from gpuwatch_tui.remote.host import Host
+from gpuwatch_tui.remote.mirror import Mirror
 from gpuwatch_tui.remote.watcher import RemoteWatcher
 from gpuwatch_tui.sources.catalog import Entry
 from gpuwatch_tui.sources.jobs import Jobs, OneJob
@@ -43,7 +44,13 @@ def run(arguments: Namespace) -> int:
 
 def _load(fleet: Fleet, folder: Path) -> Mirror:
     mirror = fleet.follow(folder, onward=True)
-    fleet.wait_until(lambda: mirror.is_whole or mirror.error is not None)
+    with Progress("Fetching the recording") as progress:
+
+        def has_come() -> bool:
+            progress.show(mirror.loaded)
+            return mirror.is_whole or mirror.error is not None
+
+        fleet.wait_until(has_come)
     mirror.poll()
     return mirror
 

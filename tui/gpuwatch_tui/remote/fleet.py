@@ -9,9 +9,9 @@ from typing import Final
 
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.remote import ssh
-from gpuwatch_tui.remote.copies import Mirror
 from gpuwatch_tui.remote.host import Host
 from gpuwatch_tui.remote.messages import Listed
+from gpuwatch_tui.remote.mirror import Mirror
 from gpuwatch_tui.sources.catalog import Entry
 
 MOST_HOSTS: Final = 64
@@ -93,6 +93,6 @@ class Fleet:
         self._chosen[run.id] = host
         return self.place(host, run.folder)
 
-    def follow(self, folder: Path, onward: bool = False) -> Mirror:
+    def follow(self, folder: Path, onward: bool = False, outline: bool = False) -> Mirror:
         there = os.fsencode(Path("/", *folder.parts[1:]))
-        return self.host_of(folder).follow(folder, there, onward)
+        return self.host_of(folder).follow(folder, there, onward, outline)

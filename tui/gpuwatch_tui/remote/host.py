@@ -14,8 +14,8 @@ from gpuwatch_tui import units
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.machine import Machine, Owner
 from gpuwatch_tui.remote import messages
-from gpuwatch_tui.remote.copies import Mirror
 from gpuwatch_tui.remote.messages import Found, Listed
+from gpuwatch_tui.remote.mirror import Mirror
 from gpuwatch_tui.remote.ssh import Link, LinkError
 
 _RETRIES_S: Final = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0)
@@ -97,8 +97,8 @@ class Host:
                 if self._link is not link:
                     return self.find(wanted)
 
-    def follow(self, folder: Path, there: bytes, onward: bool) -> Mirror:
-        wanted = messages.Subscribe(next(self._numbers), there, onward, {})
+    def follow(self, folder: Path, there: bytes, onward: bool, outline: bool) -> Mirror:
+        wanted = messages.Subscribe(next(self._numbers), there, onward, {}, outline)
         mirror = Mirror(wanted, folder, self._send)
         with self._linking:
             self._mirrors[wanted.number] = mirror

@@ -16,7 +16,7 @@ from gpuwatch.records.base import Record
 from gpuwatch.records.frames import MAX_PAYLOAD_BYTES
 from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import GpuSample, HostSample, RunState
-from gpuwatch_tui.model.process import Pulse
+from gpuwatch_tui.model.process import Process, Pulse
 
 VERSION: Final = 1
 # It must keep this shape in every version. No login script prints a NUL.
@@ -27,6 +27,11 @@ PING_PERIOD_S: Final = 2.0
 _LENGTH: Final = struct.Struct("<I")
 
 Position = tuple[int, int]  # an attempt, and its last tick
+NOWHERE: Final = (-1, 0)
+
+
+def position(process: Process) -> Position:
+    return (process.start.attempt, process.last_tick) if process.start else NOWHERE
 
 
 class Ping(Record, tag=1, frozen=True):
@@ -44,6 +49,7 @@ class Subscribe(Record, tag=3, frozen=True):
     folder: bytes
     onward: bool  # to the run that this one turns out to be part of
     after: dict[int, Position]  # how much of each rank the viewer has
+    outline: bool = False  # of a long run, little more than the present
 
 
 class Unsubscribe(Record, tag=4, frozen=True):
@@ -96,6 +102,8 @@ class Recorded(Record, tag=19, frozen=True):
     rank: int
     frame: bytes
     last_pulse: Pulse | None  # of the attempt before, if this frame begins another
+    unread: list[int]  # which of its records stand for steps that were passed over
+    read_pct: int  # of the history
 
 
 class Polled(Record, tag=20, frozen=True):
@@ -106,6 +114,7 @@ class Polled(Record, tag=20, frozen=True):
     pulses: dict[int, Pulse]  # those that have changed
     reachable: list[int]
     damaged_frames: int
+    is_outline: bool  # there is more detail to be had
 
 
 class Unreadable(Record, tag=21, frozen=True):
@@ -128,8 +137,15 @@ class Left(Record, tag=23, frozen=True):
     rank: int
 
 
+class Afresh(Record, tag=24, frozen=True):
+    """What the viewer has cannot be carried on from, so the run comes again from its start."""
+
+    number: int
+
+
 ToHost = Ping | Find | Subscribe | Unsubscribe | Ask
-ToViewer = Readings | Listing | Found | Recorded | Polled | Unreadable | Summarised | Left
+OfARun = Recorded | Polled | Summarised | Left | Afresh
+ToViewer = Readings | Listing | Found | Unreadable | OfARun
 T = TypeVar("T")
 
 

@@ -14,7 +14,7 @@ from gpuwatch.records.requests import decode_request
 from gpuwatch.records.structs import clean_text
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.remote import messages
-from gpuwatch_tui.remote.copies import Forwarder
+from gpuwatch_tui.remote.forwarder import Forwarder
 from gpuwatch_tui.remote.messages import Ask, Find, Found, Listed, Subscribe, Unsubscribe
 from gpuwatch_tui.sources.catalog import Catalog, Entry
 from gpuwatch_tui.sources.job_socket import runs_with_sockets
@@ -37,6 +37,8 @@ class Streamer:
         self._forwarders: dict[int, Forwarder] = {}
         self._errands: queue.Queue[Find | Ask] = queue.Queue(64)
         self._wake = threading.Event()
+        self._polling: set[int] = set()
+        self._next_listing = self._next_poll = 0.0
 
     def serve(self, input_fd: int) -> None:
         """Returns when the viewer has gone. This thread never writes or reads a disk, so nothing
@@ -55,9 +57,10 @@ class Streamer:
     def _take(self, message: messages.ToHost) -> None:
         match message:
             case Subscribe() if len(self._forwarders) < _MOST_SUBSCRIPTIONS:
-                self._forwarders.setdefault(message.number, Forwarder(message, self._send))
-            case Unsubscribe() if (forwarder := self._forwarders.get(message.number)) is not None:
-                forwarder.is_wanted = False
+                forwarder = Forwarder(message, self._send, self._keep_up)
+                self._forwarders.setdefault(message.number, forwarder)
+            case Unsubscribe() if (unwanted := self._forwarders.get(message.number)) is not None:
+                unwanted.is_wanted = False
             case Find() | Ask() if not self._errands.full():
                 self._errands.put(message)
             case _:
@@ -95,16 +98,11 @@ class Streamer:
             local.sample_gpus()
 
     def _send_runs(self) -> None:
-        next_listing = 0.0
         while True:
             self._wake.clear()
-            if time.monotonic() >= next_listing:
-                self._send_listing()
-                next_listing = time.monotonic() + PERIOD_S
             # Taken first and run last, so that a run has found its sockets before it is asked.
             errands = [self._errands.get() for _ in range(self._errands.qsize())]
-            for number, forwarder in list(self._forwarders.items()):
-                self._poll(number, forwarder)
+            self._poll_all()
             for errand in errands:
                 if isinstance(errand, Find):
                     self._send(self._find(os.fsdecode(errand.wanted)))
@@ -114,12 +112,32 @@ class Streamer:
                     self._forwarders[errand.number].ask(asked)
             self._wake.wait(_POLL_PERIOD_S)
 
+    def _keep_up(self) -> None:
+        """While one run's history is being read, the present of the others must not wait."""
+        if time.monotonic() >= self._next_poll:
+            self._poll_all()
+
+    def _poll_all(self) -> None:
+        self._next_poll = time.monotonic() + _POLL_PERIOD_S
+        if time.monotonic() >= self._next_listing:
+            self._send_listing()
+            self._next_listing = time.monotonic() + PERIOD_S
+        for number in list(self._forwarders):
+            forwarder = self._forwarders.get(number)  # one may go while another is read
+            if forwarder is None or number in self._polling:
+                continue
+            if forwarder.has_reported or not self._polling:
+                self._poll(number, forwarder)
+        self._next_poll = time.monotonic() + _POLL_PERIOD_S
+
     def _poll(self, number: int, forwarder: Forwarder) -> None:
+        self._polling.add(number)
         try:
             forwarder.poll()
         except UsageError as error:
             self._send(messages.Unreadable(number, clean_text(error)))
             forwarder.is_wanted = False
+        self._polling.remove(number)
         if forwarder.is_wanted:
             forwarder.report(time.monotonic_ns())
         else:

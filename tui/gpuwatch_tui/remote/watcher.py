@@ -2,13 +2,59 @@
 
 from pathlib import Path
 
-from gpuwatch_tui import units
+from gpuwatch.records.requests import Request
 from gpuwatch_tui.diagnosis.verdict import Verdict
-from gpuwatch_tui.remote.copies import Mirror
+from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.remote.fleet import Fleet
+from gpuwatch_tui.remote.mirror import Mirror
 from gpuwatch_tui.sources.watcher import Following, Watcher
 
 _LONGEST_NAME = 14  # leaves room for the delay in an 80-column header
+
+
+class _OutlineFirst:
+    """Follows a long run's outline, which comes at once, until its detail has come behind it."""
+
+    def __init__(self, fleet: Fleet, folder: Path) -> None:
+        self.folder = folder
+        self.mirror = fleet.follow(folder, onward=True, outline=True)
+        self._fleet = fleet
+        self._detail: Mirror | None = None
+
+    @property
+    def run(self) -> Run:
+        return self.mirror.run
+
+    @run.setter
+    def run(self, run: Run) -> None:
+        self.mirror.run = run
+
+    @property
+    def reachable(self) -> list[int]:
+        return self.mirror.reachable
+
+    def ask(self, request: Request) -> None:
+        self.mirror.ask(request)
+
+    def poll(self) -> None:
+        outline, detail = self.mirror, self._detail
+        outline.poll()
+        if detail is None:
+            if outline.is_whole and outline.is_outline:
+                self._detail = self._fleet.follow(self.folder, onward=True)
+            return
+        detail.poll()
+        with self._fleet.lock:
+            if detail.is_whole:
+                detail.take_place_of(outline)
+                self.mirror, self._detail = detail, None
+                outline.close()
+            elif outline.is_outline:
+                outline.run.loaded = min(detail.loaded, 0.99)
+
+    def close(self) -> None:
+        for mirror in filter(None, (self.mirror, self._detail)):
+            mirror.close()
 
 
 class RemoteWatcher(Watcher):
@@ -40,7 +86,7 @@ class RemoteWatcher(Watcher):
         return super()._most_relevant() or next(iter(self._machines), None)
 
     def _follow(self, folder: Path) -> Following | None:
-        return None if folder in self._machines else self._fleet.follow(folder, onward=True)
+        return None if folder in self._machines else _OutlineFirst(self._fleet, folder)
 
     def _show(
         self, folder: Path | None, follower: Following | None, earlier: Verdict | None
@@ -49,7 +95,7 @@ class RemoteWatcher(Watcher):
             if each.error is not None:
                 raise each.error
         host = self._host = self._fleet.host_of(folder) if folder else self._fleet.hosts[0]
-        mirror = follower if isinstance(follower, Mirror) else None
+        mirror = follower.mirror if isinstance(follower, _OutlineFirst) else None
         self.machine = host.machine
         late = host.delay()
         self.machine.behind_s = 0.0 if late is None else late.age_s
@@ -62,7 +108,7 @@ class RemoteWatcher(Watcher):
         if late is not None:
             badges = {"ssh": (f"{name} {late}", True)}
         elif mirror is not None and is_loading:
-            badges = {"ssh": (f"{name} has sent {units.size(mirror.loaded_bytes)}", False)}
+            badges = {"ssh": (f"{name} has sent {mirror.loaded:.0%}", False)}
         else:
             badges = {"ssh": (f"on {name}", False)}
         down = [each.name for each in self._fleet.hosts if each is not host and each.trouble]
