@@ -1,5 +1,6 @@
 """Rows and hang alerts, from the real timeline on a simulated clock."""
 
+import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -75,6 +76,14 @@ def test_following_a_job_gives_the_rows_of_reading_it_afterwards(tmp_path):
         followed += rows.read(running)
     assert len(followed) == 8
     assert [*followed, *rows.read()] == list(Rows(tmp_path).read())
+
+
+def test_many_ranks_are_read_side_by_side_with_no_file_held_open(tmp_path):
+    for rank in range(20):
+        write(tmp_path, rank_of(20, rank).train(2, forward=90))
+    rows, before = Rows(tmp_path), psutil.Process().num_fds()
+    assert max(psutil.Process().num_fds() for _ in rows.read()) < before + 10
+    assert rows.share_read() == 1
 
 
 def test_a_restart_carries_on_after_a_gap(tmp_path):

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from gpuwatch_tui.commands import options
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs.printing import print_json, print_lines
+from gpuwatch_tui.outputs.progress import Progress
 from gpuwatch_tui.sources.catalog import Catalog
 from gpuwatch_tui.syncing.status import Status, lines
 from gpuwatch_tui.syncing.upload import Upload, check_project
@@ -16,7 +17,9 @@ _LOOK_PERIOD_S = 0.1
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_run(parser)
-    parser.add_argument("--project", help="the W&B project (default: WANDB_PROJECT, or gpuwatch)")
+    parser.add_argument(
+        "--project", metavar="NAME", help="the W&B project (default: WANDB_PROJECT, or gpuwatch)"
+    )
     parser.add_argument(
         "--traces", action="store_true", help="send the profiler's traces too, as an artifact"
     )
@@ -55,10 +58,16 @@ def run(arguments: Namespace) -> int:
 
 def _report_progress(upload: Upload, name: str) -> None:
     told = Status()
-    while not upload.wait(_LOOK_PERIOD_S):
-        if (status := upload.status).state != told.state and not status.is_final:
-            told = status
-            _say(status.sentence(name))
+    with Progress("Sending the recording") as progress:
+        while not upload.wait(_LOOK_PERIOD_S):
+            if (status := upload.status).state != told.state and not status.is_final:
+                told = status
+                progress.wipe()
+                _say(status.sentence(name))
+            if status.share_sent is None:
+                progress.wipe()
+            else:
+                progress.show(status.share_sent)
 
 
 def _say(sentence: str) -> None:

@@ -1,37 +1,41 @@
 """A run's journals as W&B rows, one for each second. A row's number is its second, so every
 reading of a recording numbers them alike, and a later upload can carry on from an earlier one."""
 
-from collections import Counter
+import os
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Final
 
 from gpuwatch.records import wandb_keys
-from gpuwatch.records.frames import Frame
-from gpuwatch.records.journal import JournalReader
+from gpuwatch.records.frames import Frame, FrameParser
 from gpuwatch.records.structs import ProcessId, Progress, Scalars, Start, Steps
 from gpuwatch.records.wandb_keys import PREFIX, TOTAL, Counts, Figures, Work, under
 from gpuwatch_tui.sources import folders
 
 _SHORTEST_VALIDITY_S: Final = 3.0
+_PIECE_BYTES: Final = 1 << 14
 
 
 class _Journal:
-    """Reads one frame ahead, so that memory does not grow with the run."""
+    """Reads a little ahead, and keeps no file open, since a thousand may be read side by side."""
 
     def __init__(self, path: Path) -> None:
         self.start: Start | None = None
         self.frame: Frame | None = None
         self.unix_s = 0.0  # of the last frame read
-        self._reader = JournalReader(path)
-        self._frames: Iterator[Frame] = iter(())
+        self.path = path
+        self.read_bytes = 0
+        self._parser = FrameParser()
+        self._frames: deque[Frame] = deque()
 
     def peek(self) -> bool:
         while self.frame is None:
-            if (frame := next(self._frames, None)) is None:
-                self._frames = self._reader.new_frames()
-                if (frame := next(self._frames, None)) is None:
+            while not self._frames:
+                if not (piece := self._next_piece()):
                     return False
+                self._frames.extend(self._parser.feed(piece))
+            frame = self._frames.popleft()
             for record in frame.records:
                 if isinstance(record, Start):
                     if self.start is None or record.revision > self.start.revision:
@@ -39,6 +43,12 @@ class _Journal:
                 elif isinstance(record, Progress) and self.start is not None:
                     self.frame, self.unix_s = frame, self.start.unix_s + record.t_ns / 1e9
         return True
+
+    def _next_piece(self) -> bytes:
+        with self.path.open("rb", buffering=0) as file:
+            piece = os.pread(file.fileno(), _PIECE_BYTES, self.read_bytes)
+        self.read_bytes += len(piece)
+        return piece
 
 
 class _Rank:
@@ -117,6 +127,10 @@ class Rows:
         if not running and (row := self._take_row()):
             self._next += 1
             yield self._next - 1, row
+
+    def share_read(self) -> float:
+        total_bytes = sum(folders.size_of(journal.path) for journal in self._journals.values())
+        return min(1.0, sum(j.read_bytes for j in self._journals.values()) / max(1, total_bytes))
 
     def totals(self) -> Figures:
         """The rates of the whole run, as far as it has been read."""

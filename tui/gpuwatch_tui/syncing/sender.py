@@ -25,6 +25,7 @@ _ALERT_PERIOD_S: Final = 300
 class Sender:
     def __init__(self, wandb: Any, target: Any, follower: Follower, next_row: int) -> None:
         self.rows_sent = 0
+        self.on_progress: Callable[[float | None], None] = lambda _: None  # None once caught up
         self._wandb = wandb
         self._target = target
         self._follower = follower
@@ -86,12 +87,17 @@ class Sender:
     def _send_rows(self, stop: threading.Event) -> bool:
         ranks = self._follower.run.ranks
         running = {p.start.process for p in ranks if p.start and p.state == "running"}
+        due = time.monotonic() + _PERIOD_S
         for number, row in self._rows.read(running):
             if number >= self._next_row:
                 self._target.log(row, step=number, commit=True)
                 self.rows_sent += 1
             if stop.is_set():
                 return False
+            if time.monotonic() >= due:
+                due = time.monotonic() + _PERIOD_S
+                self.on_progress(self._rows.share_read())
+        self.on_progress(None)
         return True
 
     def _describe(self, verdict: Verdict) -> None:

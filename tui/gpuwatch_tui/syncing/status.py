@@ -29,6 +29,7 @@ class Status(msgspec.Struct, frozen=True):
     url: str | None = None
     folder: str | None = None  # of an offline run
     rows: int = 0
+    share_sent: float | None = None  # while it is working through a long recording
 
     @property
     def is_final(self) -> bool:

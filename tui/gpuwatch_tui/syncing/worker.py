@@ -21,6 +21,7 @@ from gpuwatch.records.wandb_status import GAVE_UP, upload_trouble
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.sources import folders
 from gpuwatch_tui.sources.follower import Follower
+from gpuwatch_tui.sources.sampling import DETAIL
 from gpuwatch_tui.syncing import offline, variables
 from gpuwatch_tui.syncing.sender import Sender, trace_files
 from gpuwatch_tui.syncing.status import State, Status
@@ -44,7 +45,7 @@ class _Messages(io.TextIOBase):
 
 class Worker:
     def __init__(self, folder: Path, project: str | None, traces: bool) -> None:
-        self._follower = Follower(folder, onward=True)
+        self._follower = Follower(folder, onward=True, depth=DETAIL)  # for the summary
         self._project = project
         self._traces = traces
         self._status = Status()
@@ -71,8 +72,7 @@ class Worker:
 
     def _send(self) -> NoReturn:
         follower = self._follower = self._settled(self._follower)
-        own = folders.journals_in(follower.folder)
-        if not follower.run.ranks or not (own or folders.from_other_nodes(follower.folder, own)):
+        if not follower.run.ranks or not folders.journals_of(follower.folder):
             raise UsageError(f"{follower.folder} has no journal to send")
         self._lock()
         lead = follower.run.lead
@@ -82,8 +82,9 @@ class Worker:
         wandb = _import_wandb()
         threading.Thread(target=self._watch_uploads, daemon=True).start()
         sender = Sender(wandb, *self._open(wandb))
+        sender.on_progress = lambda share: self._tell(share_sent=share)
         is_whole = sender.follow(self._stop, self._job_ended.set)
-        self._tell(rows=sender.rows_sent)
+        self._tell(rows=sender.rows_sent, share_sent=None)
         sender.conclude(is_whole, self._traces, self._patience.finish_s)
         with contextlib.suppress(Exception, SystemExit):
             wandb.teardown()
@@ -100,7 +101,7 @@ class Worker:
         has_moved = follower.run.id != follower.folder.name
         if has_moved and (home := folders.successor(follower.folder)):
             follower.close()
-            return self._settled(Follower(home))
+            return self._settled(Follower(home, depth=DETAIL))
         return follower
 
     def _lock(self) -> None:
