@@ -14,10 +14,16 @@ from gpuwatch.records import frames, structs
 from gpuwatch.records.structs import RECOUNT, Steps
 from gpuwatch_tui.outputs.exports import formats, reading, tables
 from support.box import GPUWATCH
+from support.inside import run_commands_inside
 from support.recordings import Recording
 from support.simulated import PHASES_MS, Simulated
 
 MS = 1_000_000
+
+
+@pytest.fixture(autouse=True)
+def inside(box, capfd, monkeypatch):
+    run_commands_inside(box, capfd, monkeypatch)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from gpuwatch.records import structs
+from support.inside import run_commands_inside
 from support.recordings import Recording
 from support.simulated import PHASES_MS, Simulated
 
@@ -35,6 +36,11 @@ class Page(HTMLParser):
         assert not [n for n, _ in self.attributes if n in ("src", "href") or n.startswith("on")]
         assert "url(" not in self.text
         assert "@import" not in self.text
+
+
+@pytest.fixture(autouse=True)
+def inside(box, capfd, monkeypatch):
+    run_commands_inside(box, capfd, monkeypatch)
 
 
 @pytest.fixture

@@ -82,6 +82,7 @@ def theirs(rows):
     return [{k: v for k, v in row.items() if not k.startswith(ignored)} for row in rows]
 
 
+@pytest.mark.system
 def test_the_scripts_rows_are_those_of_a_run_without_gpuwatch(box):
     found, printed, counts = {}, {}, []
     for switch in "10":
@@ -142,7 +143,8 @@ def test_figures_profile_and_scalars_of_real_training(box):
 
 
 @pytest.mark.parametrize(
-    ("call", "variables"), [("wandb=False", {}), ("", {"GPUWATCH_WANDB": "0"})]
+    ("call", "variables"),
+    [("wandb=False", {}), pytest.param("", {"GPUWATCH_WANDB": "0"}, marks=pytest.mark.system)],
 )
 def test_it_can_be_turned_off(box, call, variables):
     script = f"""

@@ -42,6 +42,7 @@ def test_a_recording_is_saved_offline_once(box):
     variables = {"WANDB_PROJECT": "vision", "WANDB_TAGS": "a,b", "WANDB_RUN_ID": "the-scripts"}
     first = sync(box, "exp-7", **variables)
     (run,) = offline_runs(box.folder)
+    assert first["run"] == {"id": "0123456789", "name": "exp-7"}
     assert first["wandb"] == {"id": ID, "url": None, "folder": str(run.path.parent)}
     heading = run.heading
     assert (heading.project, heading.display_name, heading.host) == ("vision", "exp-7", "node-1")
@@ -99,6 +100,7 @@ def test_a_running_job_is_followed_through_an_interruption_with_no_duplicates(bo
     assert (run.summary["gpuwatch/state"], run.exit_code) == ("finished", 0)
 
 
+@pytest.mark.system
 def test_tables_and_traces_are_sent_and_no_secret_or_anything_of_the_senders(box, server):
     secret, key = "hf_" + "Zq7" * 8, "key-" + "Xw3" * 6
     box.variables["HF_TOKEN"] = secret
@@ -181,6 +183,7 @@ def test_a_server_that_is_dead_or_refuses_loses_nothing(box, server):
     assert column(server.only_run().rows, "_step") == list(range(21))
 
 
+@pytest.mark.system
 def test_the_view_sends_a_job_through_an_outage_and_leaves_old_runs_alone(box, server):
     recorded(box)
     view = box.terminal("--wandb", "vision", WANDB_X_FILE_STREAM_RETRY_WAIT_MAX_SECONDS="2")

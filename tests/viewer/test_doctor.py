@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 
 def checks(result):
     return {check["name"]: check for check in json.loads(result.stdout)["checks"]}
@@ -10,6 +12,7 @@ def test_a_sound_set_up_passes(box, driver):
     result = box.gpuwatch("doctor", "--json", WANDB_MODE="offline")
     found = checks(result)
     assert result.returncode == 0
+    assert set(found["torch"]) == {"name", "state", "detail", "advice"}
     assert [name for name, check in found.items() if check["state"] != "ok"] == ["terminal"]
     assert (
         "steps, samples, data, forward, backward, optimizer, eval, checkpoint"
@@ -18,6 +21,7 @@ def test_a_sound_set_up_passes(box, driver):
     assert box.json("runs")["runs"] == []
 
 
+@pytest.mark.system
 def test_each_fault_comes_with_its_mend(box):
     (box.folder / "file").touch()
     box.write("import sys\nif '-c' in sys.orig_argv: import breaking", "site/sitecustomize.py")
