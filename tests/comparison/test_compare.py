@@ -217,7 +217,7 @@ def test_the_table_for_a_fair_benchmark(bench):
         "memory_bytes": 20 * GIB,
         "net_bytes_per_s": 1.2e9,
         "gpu_utilization_pct": 80,
-        "gpu_memory_bytes": 41 * GIB,
+        "gpu_memory_used_bytes": 41 * GIB,
         "energy_per_sample_j": 1.25,
     }
     assert {key: four[key] for key in expected} == pytest.approx(expected)
@@ -233,7 +233,10 @@ def test_a_restarted_run_is_measured_from_its_last_restart(bench):
     Simulated([2] * 100, [PHASES_MS] * 4).save(bench.runs)
     Simulated([9] * 8 + [1] * 92, [PHASES_MS] * 2, attempt=1).save(bench.runs)
     found = bench.json("job")
-    assert (found["runs"][0]["ranks"], found["runs"][0]["samples_per_s"]) == (2, pytest.approx(640))
+    assert (found["runs"][0]["world_size"], found["runs"][0]["samples_per_s"]) == (
+        2,
+        pytest.approx(640),
+    )
     assert "Run 1 is measured from its last restart on" in found["notes"]
 
 

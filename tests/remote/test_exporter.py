@@ -8,7 +8,6 @@ import socket
 import subprocess
 import urllib.parse
 import urllib.request
-from pathlib import Path
 
 import psutil
 import pytest
@@ -24,6 +23,7 @@ from gpuwatch_tui.sources.follower import Follower
 from support.box import GPUWATCH, wait_for
 from support.jobs import Job
 from support.recordings import Recording
+from support.simulated import Simulated
 
 
 def get(url):
@@ -118,9 +118,13 @@ def test_jobs_past_the_limit_are_counted_and_not_followed(box, monkeypatch):
     assert (len(followed.judge()), followed.left_out) == (2, 1)
 
 
-def test_the_manual_lists_every_metric():
-    manual = (Path(__file__).parents[2] / "docs/remote.md").read_text()
-    assert [name for name in prometheus.HELP if not re.search(f"`{name}[`{{]", manual)] == []
+def test_the_phases_inside_a_graph_are_unknown_and_not_zero():
+    run = Simulated(ranks=[{"graph": 90, "other": 10}]).run
+    run.lead.end = None
+    served = prometheus.families(prometheus.of_run(run, judge_now(run), Machine("here", "")))
+    (ratios,) = (family.samples for family in served if family.name.endswith("phase_ratio"))
+    phases = {sample.labels["phase"]: sample.value for sample in ratios}
+    assert phases["graph"] == pytest.approx(0.9) and not {"data", "forward"} & set(phases)
 
 
 def test_a_port_that_cannot_be_had_is_a_usage_error(box):

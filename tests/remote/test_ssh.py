@@ -92,7 +92,9 @@ def test_plain_lines_name_the_host_and_a_death_there_alerts_here(box):
     assert "killed" in next(line for line in viewer.stdout if "SIGKILL" in line)
     alert = box.folder / "alert"
     wait_for(lambda: alert.exists() and alert.read_text().endswith("\n"), "the alert")
-    assert json.loads(alert.read_text())["kind"] == "death"
+    details = json.loads(alert.read_text())
+    assert set(details) == {"schema", "kind", "summary", "host", "run", "finding", "gpu"}
+    assert details["kind"] == "death"
     viewer.kill()
     wait_for(lambda: not hosts.link_processes(box), "the links to end with their viewer")
 

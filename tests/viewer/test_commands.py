@@ -11,10 +11,21 @@ from gpuwatch.records import frames
 from gpuwatch.records.structs import PHASES
 from gpuwatch_demo import SCENARIOS
 from gpuwatch_tui.cli import main
+from gpuwatch_tui.diagnosis.verdict import judge_now
+from gpuwatch_tui.model.machine import Machine
+from gpuwatch_tui.model.process import Pulse
+from gpuwatch_tui.outputs import snapshot
 from support.box import GPUWATCH
+from support.inside import run_commands_inside
 from support.recordings import Recording
 
 PROJECT = Path(__file__).parents[2]
+LONG_DEMOS = ("worker-restarts", "audio-diffusion")
+
+
+@pytest.fixture(autouse=True)
+def inside(box, capfd, monkeypatch):
+    run_commands_inside(box, capfd, monkeypatch)
 
 
 @pytest.fixture
@@ -103,10 +114,10 @@ def test_a_run_is_found_by_name_id_prefix_or_folder(recorded, tmp_path):
         (["train.py", "--lr", "1"], "Did you mean `gpuwatch run -- python train.py --lr 1`?"),
     ],
 )
-def test_bad_usage_names_its_cause(recorded, capsys, monkeypatch, arguments, words):
+def test_bad_usage_names_its_cause(recorded, capfd, monkeypatch, arguments, words):
     monkeypatch.setenv("GPUWATCH_DIR", str(recorded.runs))
     assert main(arguments) == 2
-    printed, said = capsys.readouterr()
+    printed, said = capfd.readouterr()
     assert (printed, said.count("\n"), words in said) == ("", 1, True), said
 
 
@@ -132,6 +143,12 @@ def test_an_empty_journal_is_named(box, command):
     box.write("", name="copy/rank-0.journal")
     result = box.gpuwatch(command, "copy")
     assert (result.returncode, "empty or damaged" in result.stderr) == (2, True)
+
+
+def test_the_demos_are_listed_in_80_columns(box):
+    lines = box.gpuwatch("demo", "--list").stdout.splitlines()
+    assert [line.split()[0] for line in lines[:-2]] == list(SCENARIOS)
+    assert max(map(len, lines)) <= 80
 
 
 def test_no_runs(box):
@@ -182,11 +199,37 @@ def test_plain_lines_go_on_past_a_run_that_cannot_be_read(box):
     assert any("sound   finished" in line for line in viewer.stdout)
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_job_that_has_gone_silent_has_no_pace():
+    run, machine = Recording().train(5, data=11).run, Machine("here", "")
+
+    def printed():
+        judged = [(run, judge_now(run))]
+        (found,) = snapshot.as_object(machine, judged)["runs"]
+        return found["samples_per_s"], "samples/s" in snapshot.one_line(machine, *judged[0])
+
+    assert printed() == (400, True)
+    run.lead.pulse = Pulse("stopped", 40.0)
+    assert printed() == (None, False)
+
+
+def test_a_report_of_one_rank_of_several_says_which(box):
+    Recording(rank=2, size=4).train(5).finish().save(box.runs)
+    assert "Rank 2 CPU 1.00 cores" in box.gpuwatch("report").stdout
+
+
+@pytest.mark.parametrize("command", ["report", "compare exp", "export --output steps.csv"])
+def test_progress_shows_on_a_terminal_only_and_is_wiped(recorded, monkeypatch, command):
+    monkeypatch.setattr("gpuwatch_tui.outputs.progress._PERIOD_S", 0)
+    assert "%" not in recorded.gpuwatch(*command.split()).stderr
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    *_, last, blank, _ = recorded.gpuwatch(*command.split()).stderr.split("\r")
+    assert last.endswith(": 100%") and blank == " " * len(last)
+
+
+@pytest.mark.parametrize(
+    "scenario", [pytest.param(s, marks=[pytest.mark.system] * (s in LONG_DEMOS)) for s in SCENARIOS]
+)
 def test_each_demo_trains_in_its_fixed_form(box, scenario):
-    assert {"name": scenario, "description": SCENARIOS[scenario]} in box.json("demo", "--list")[
-        "scenarios"
-    ]
     report = box.train(f"""
         import importlib
         sys.argv += ["--fixed", "--batch-size", "16", "--seconds", "0.3"]

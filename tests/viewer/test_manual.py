@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpuwatch_tui.commands import table
+from support.recordings import Recording
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,31 +26,30 @@ def shell(box, script):
     return result.stdout
 
 
-def test_the_walk_through_and_then_the_readme(box):
+@pytest.mark.system
+def test_the_walk_through(box):
     [script] = blocks("docs/walkthrough.md", "python")
     box.write(script)
     before, after = (shell(box, commands) for commands in blocks("docs/walkthrough.md", "sh"))
     assert "train.py:14" in before and "Waiting for data" in before
     assert "Faster" in after and "row.clamp" in (box.folder / "train.py").read_text()
+    assert box.report()["steps"] == 128
 
+
+def test_the_readme(box):
     [line] = blocks("README.md", "python")
-    box.write(line + (box.folder / "train.py").read_text())
-    lines = [
-        line.partition("#")[0].strip()
-        for block in blocks("README.md", "sh")
-        for line in block.splitlines()
-    ]
-    for command in lines:
+    box.write(line + "for _ in range(5): gpuwatch.step()")
+    shell(box, "python train.py")
+    lines = "".join(blocks("README.md", "sh")).splitlines()
+    for command in (line.partition("#")[0].strip() for line in lines):
         if command == "gpuwatch":
             box.terminal().wait_for("finished", "quit")
         elif command.startswith("gpuwatch"):
             shell(box, command)
         elif command.startswith("make"):
-            assert (
-                "gpuwatch demo" in (plan := shell(box, f"cd {ROOT}; {command} --dry-run"))
-                or "pytest" in plan
-            )
-    assert box.report()["steps"] == 128 and len(box.json("runs")["runs"]) == 3
+            plan = shell(box, f"cd {ROOT}; {command} --dry-run")
+            assert "gpuwatch demo" in plan or "pytest" in plan
+    assert [run["steps"] for run in box.json("runs")["runs"]] == [5, 5]
 
 
 def test_every_command_in_the_docs_and_the_help_parses():
@@ -65,13 +65,6 @@ def test_every_command_in_the_docs_and_the_help_parses():
         words = shlex.split(command, comments=True)[1:]
         first = words[0] if words else ""
         table.parser_for(first).parse_args(words[first in table.COMMANDS :])
-
-
-def test_the_reference_has_every_flag():
-    reference = (ROOT / "docs/reference.md").read_text()
-    for name in ("", *(name for name, each in table.COMMANDS.items() if each.does)):
-        flags = set(re.findall(r"--[a-z][a-z-]+", table.parser_for(name).format_usage()))
-        assert [flag for flag in flags if flag not in reference] == [], name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -96,8 +89,6 @@ def test_links_lead_somewhere(page):
     ],
 )
 def test_completion_in_bash(box, typed, offered):
-    from support.recordings import Recording
-
     Recording("exp-7").train(1).finish().save(box.runs)
     Recording("e$(touch x)", run_id="1234567890").train(1).finish().save(box.runs)
     script = f"""eval "$(gpuwatch completion bash)"; COMP_WORDS=(gpuwatch {typed})

@@ -1,6 +1,6 @@
 """The JSON objects. Their keys are a public contract: add, but never rename or remove."""
 
-from typing import Any
+from typing import Any, Final
 
 from msgspec.structs import asdict
 
@@ -16,6 +16,8 @@ from gpuwatch_tui.model.window import Window, mean_time_s
 from gpuwatch_tui.outputs import phrases, traces
 
 Object = dict[str, Any]
+
+_ENVIRONMENT: Final = ("command", "directory", "git_commit", "versions", "variables")
 
 
 def finding(found: Finding) -> Object:
@@ -134,7 +136,7 @@ def report(run: Run, verdict: Verdict) -> Object:
     times, pace, lead = run.step_times(), run.pace(), run.lead
     time_s, ahead = mean_time_s(verdict.windows), headway(run)
     stale = {*run.stale, *run.cut_short}
-    environment = asdict(lead.environment) if lead.environment else {}
+    environment = {key: getattr(lead.environment, key, None) for key in _ENVIRONMENT}
     return {
         "run": run_heading(run),
         "wall_s": sum(process.t_ns for process in run.ranks) / len(run.ranks) / 1e9,

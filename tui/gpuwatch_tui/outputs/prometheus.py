@@ -16,6 +16,8 @@ from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.machine import Machine, throttle_reasons
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.window import RECENT_NS, mean_time_s
+from gpuwatch_tui.outputs.objects import phase_times
+from gpuwatch_tui.outputs.snapshot import is_heard
 
 # A counter's name ends in _total.
 HELP: Final = {
@@ -61,7 +63,6 @@ HELP: Final = {
 }
 _MOST_PHASES: Final = 44  # the built-in ones, and the 32 spans that one rank may name
 _LONGEST_LABEL: Final = 128
-_STALE_S: Final = 5.0
 
 
 class Sample(NamedTuple):
@@ -122,7 +123,7 @@ def of_run(run: Run, verdict: Verdict, machine: Machine) -> Iterator[Sample]:
         if gpu.uuid and gpu.uuid in used:
             yield Sample("run_gpu_info", 1, labels | {"gpu": str(gpu.index), "UUID": gpu.uuid})
     # Prometheus takes each sample for the present, and a silent job's pace is of the past.
-    if all(process.overdue_s < _STALE_S for process in running):
+    if is_heard(run):
         yield from _recent(run, verdict, labels)
 
 
@@ -139,8 +140,8 @@ def _recent(run: Run, verdict: Verdict, labels: dict[str, str]) -> Iterator[Samp
     # Not counters: time can move from one phase to another, and rate() takes a fall for a reset.
     time_s = {p: spent for p, spent in mean_time_s(verdict.windows).items() if p != "startup"}
     total_s = sum(time_s.values())
-    for phase, spent_s in islice(time_s.items(), _MOST_PHASES if total_s else 0):
-        yield Sample("run_phase_ratio", spent_s / total_s, labels | {"phase": phase})
+    for phase, spent_s in islice(phase_times(time_s).items(), _MOST_PHASES if total_s else 0):
+        yield Sample("run_phase_ratio", spent_s and spent_s / total_s, labels | {"phase": phase})
 
 
 def _gpu_readings(gpu: GpuSample) -> dict[str, float | None]:

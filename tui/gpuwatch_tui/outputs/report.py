@@ -28,7 +28,7 @@ def lines(run: Run, verdict: Verdict) -> Iterator[str]:
         _speed(run),
         _phases(verdict),
         _profile(run),
-        _hardware(verdict),
+        _hardware(run, verdict),
         _environment(run),
         (line for note in phrases.caveats(run) for line in wrapped(note, "Note: ")),
     ):
@@ -104,18 +104,18 @@ def _profile(run: Run) -> Iterator[str]:
             yield from wrapped(text, f"{label:8}")
 
 
-def _hardware(verdict: Verdict) -> Iterator[str]:
+def _hardware(run: Run, verdict: Verdict) -> Iterator[str]:
     if gpus := objects.recorded_gpus(verdict.windows):
         yield from gpu_table(gpus)
     if (host := objects.recorded_host(verdict.windows)) is not None:
         yield from wrapped(", ".join(map(" ".join, phrases.host_figures(host))), "Host   ")
     job = objects.job_figures(verdict.windows[0])
-    text = (
-        f"CPU {units.number(job['cores_busy'])} cores, RAM {units.size(job['memory_peak_bytes'])}"
-    )
+    cores = units.DASH if job["cores_busy"] is None else f"{job['cores_busy']:.2f}"
+    text = f"CPU {cores} cores, RAM {units.size(job['memory_peak_bytes'])}"
     if job["gpu_allocated_peak_bytes"] is not None:
         text += f", GPU tensors {units.size(job['gpu_allocated_peak_bytes'])}"
-    yield from wrapped(text, "Job    " if len(verdict.windows) == 1 else "Rank 0 ")
+    process = verdict.windows[0].process
+    yield from wrapped(text, f"Rank {process.rank} " if run.world_size > 1 else "Job    ")
     yield "       Loads are means; memory and temperature are peaks."
 
 

@@ -83,7 +83,7 @@ def _speed(run: Run) -> Iterator[Block]:
             *((value, unit) for value, unit in rates),
             ("~" * run.is_sampled + units.duration(times.p50), "median step"),
             ("~" * run.is_sampled + units.duration(times.p99), "99th percentile"),
-            (units.duration(times.max), "slowest step"),
+            ("≥" * run.is_sampled + units.duration(times.max), "slowest step"),
             (units.count(run.steps()), "steps"),
             (units.count(run.samples()), "samples"),
         ]
@@ -177,7 +177,7 @@ def _profile(run: Run) -> Iterator[Block]:
 def _hardware(run: Run, verdict: Verdict) -> Iterator[Block]:
     job = run.lead.job.items
     host = next((process.host.items for process in run.ranks if process.host.items), [])
-    ours = "the job" if len(run.ranks) == 1 else f"rank {run.lead.rank}"
+    ours = "the job" if run.world_size == 1 else f"rank {run.lead.rank}"
     series = ((p, each.items) for p in run.ranks for each in p.gpus.values() if each.items)
     many_hosts = len({process.start.host for process in run.ranks if process.start}) > 1
     gpus = {

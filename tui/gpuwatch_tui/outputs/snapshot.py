@@ -1,6 +1,7 @@
 """The machine and its running jobs at one moment, as `--once` and `--plain` print them."""
 
 from collections.abc import Iterator
+from typing import Final
 
 from gpuwatch.records.structs import GpuSample
 from gpuwatch_tui import units
@@ -10,9 +11,18 @@ from gpuwatch_tui.model.run import Pace, Run
 from gpuwatch_tui.outputs import objects, phrases
 from gpuwatch_tui.outputs.printing import WIDTH, clipped, table, wrapped
 
+_STALE_S: Final = 5.0
+
+
+def is_heard(run: Run) -> bool:
+    return all(p.overdue_s < _STALE_S for p in run.ranks if p.state == "running")
+
 
 def _pace(run: Run) -> Pace:
-    return run.pace(run.t_ns if run.state == "running" else None)
+    """A silent job's last pace would pass for its present one."""
+    if run.state != "running":
+        return run.pace()
+    return run.pace(run.t_ns) if is_heard(run) else Pace()
 
 
 def as_object(machine: Machine, runs: list[tuple[Run, Verdict]]) -> objects.Object:

@@ -40,6 +40,8 @@ for epoch in range(2):
             model.eval()(batch)
     model.train()
 """
+# In a job's shell, the launcher's variables make the trial look like a rank of it.
+_OUT_OF_THE_WAY: Final = {"CUDA_VISIBLE_DEVICES": "", "GPUWATCH_TCP": "0"}
 _TRIAL_PHASES: Final = ("data", "forward", "backward", "optimizer", "eval", "checkpoint")
 _BY_HAND: Final = "gpuwatch.batches(), step() and phase() work without it."
 
@@ -85,10 +87,8 @@ def _driver() -> Check:
 
 
 def _run_folder() -> Check:
-    folder, advice = (
-        places.runs_folder(),
-        "Set GPUWATCH_DIR to another, for the job and the viewer.",
-    )
+    folder = places.runs_folder()
+    advice = "Set GPUWATCH_DIR to another, for the job and the viewer."
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
@@ -164,7 +164,7 @@ def _probes() -> Check:
         try:
             trial = subprocess.run(
                 [sys.executable, "-c", _TRIAL],
-                env=variables | {"GPUWATCH_DIR": folder, "CUDA_VISIBLE_DEVICES": ""},
+                env=variables | {"GPUWATCH_DIR": folder, **_OUT_OF_THE_WAY},
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,

@@ -19,7 +19,7 @@ _GPU: Final = (
 _READINGS: Final[dict[type, tuple[str, tuple[str, ...]]]] = {
     structs.HostSample: ("host", (*_HOST, "disk_bytes_per_s", "net_bytes_per_s")),
     structs.JobSample: (
-        "job",
+        "process",
         ("cores_busy", "memory_bytes", "workers", "workers_memory_bytes", "disk_bytes_per_s"),
     ),
     structs.GpuSample: ("gpu", _GPU),
@@ -72,7 +72,7 @@ def steps(journals: Started) -> Table:
 
 
 def samples(journals: Started) -> Table:
-    columns: dict[str, Kind] = _PROCESS | {"host": "string", "time_s": "float64"}
+    columns: dict[str, Kind] = _PROCESS | {"host": "string", "elapsed_s": "float64"}
     columns |= {"unix_s": "float64", "step": "int64", "source": "string", "gpu": "int64"}
     columns |= {"name": "string", "value": "float64"}
     rows = (
