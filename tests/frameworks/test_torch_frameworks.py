@@ -134,7 +134,6 @@ def lead(box):
 def assert_agrees(report, own, samples):
     assert (report["steps"], report["samples"]) == (own["steps"], samples)
     assert report["run"]["state"] == "finished"
-    print("STEP", report["step_s"]["p50"] / own["step_s"])
     assert report["step_s"]["p50"] == pytest.approx(own["step_s"], rel=0.25)
 
 

@@ -47,7 +47,6 @@ save(model, ends)
     assert time_s["data"] is time_s["forward"] is time_s["backward"] is None
     assert (report["total_steps"], report["epoch"]) == (60, 3)
     if name == "arrays":
-        print("STEP", report["step_s"]["p50"] / own["step_s"])
         assert report["step_s"]["p50"] == pytest.approx(own["step_s"], rel=0.25)
         assert fit(script, python=no_torch, watched=False)[1]["weights"] == own["weights"]
 
@@ -104,7 +103,6 @@ json.dump({"step_s": gaps[len(gaps) // 2], "weights": float(weights.sum())}, ope
 """
     report, own = fit(script, python=no_torch)
     assert (report["steps"], report["samples"], report["total_steps"]) == (50, 50 * 256, 50)
-    print("STEP", report["step_s"]["p50"] / own["step_s"])
     assert report["step_s"]["p50"] == pytest.approx(own["step_s"], rel=0.25)
     assert report["time_s"]["data"] >= 0.5 and report["time_s"]["forward"] == 0
     assert "host_code" not in [finding["kind"] for finding in report["findings"]]
