@@ -18,6 +18,7 @@ _WORKERS_IN_A_WAKE: Final = 4
 _PAGE_WALK_DUTY: Final = 0.0025
 _LONGEST_REST_NS: Final = 30_000_000_000
 _STEADY_SHARE: Final = 0.01
+_STEADY_BYTES: Final = 16 << 20  # batches come and go
 
 
 class JobReader:
@@ -90,7 +91,7 @@ class PrivateMemory:
 
 
 def _differ(size: int, earlier: int) -> bool:
-    return abs(size - earlier) > _STEADY_SHARE * earlier
+    return abs(size - earlier) > max(_STEADY_BYTES, _STEADY_SHARE * earlier)
 
 
 def _cpu_s_and_resident_bytes(pid: int) -> tuple[float, int]:
