@@ -84,6 +84,7 @@ THREADS = [
     ("stack sampling", "stacks.sampling.StackSampler.next"),
     ("publishing", "timeline.tally.Tally.read"),
     ("recording", "records.journal.JournalWriter.append"),
+    ("sweeping old sockets", "publishing.sweeping._file_system"),
     ("the environment's record", "session.environment.describe"),
 ]
 RANKS_THREADS = [

@@ -14,6 +14,7 @@ import zmq
 from gpuwatch.hardware.processes import child_pids
 from gpuwatch.publishing.recorder import Recorder
 from gpuwatch.publishing.server import Server
+from gpuwatch.publishing.sweeping import sweep
 from gpuwatch.records import frames, places
 from gpuwatch.records.requests import TakeProfile
 from gpuwatch.records.structs import AnyRecord, End, Loader, Progress, Scalars, Start
@@ -86,6 +87,8 @@ class Publisher:
             self._server = Server(address, self.describe_run, self.stacks, self.take_profile)
         except (OSError, zmq.ZMQError) as error:
             self.turn_off("the socket", error)
+        else:
+            self.in_background("sweeping old sockets", lambda: sweep(address.parent, self.stopped))
         self._thread = self.in_background("publishing", self._run)
         self.in_background("stack sampling", lambda: self.profile.sample_until(self.stopped))
 

@@ -12,6 +12,7 @@ JOURNAL_SUFFIX = ".journal"
 COPY_SUFFIX = ".copy"  # a viewer's copy of the journal of a rank on another node
 SPAWNED_SUFFIX = ".spawned"
 SOCKET_SUFFIX = ".sock"
+INBOX_SUFFIX = ".workers"
 TRACE_SUFFIX = ".pt.trace.json.gz"
 CRASH = "crash"  # in place of a signal's name: any of SIGSEGV, SIGBUS, SIGABRT, SIGFPE and SIGILL
 
@@ -93,7 +94,7 @@ def socket_path(runs: Path, run_id: str, rank: int, attempt: int = 0) -> Path:
 
 def inbox_path(socket: Path) -> Path:
     """Where a process's loader workers send their stack samples."""
-    return socket.with_suffix(".workers")
+    return socket.with_suffix(INBOX_SUFFIX)
 
 
 def find_sockets(runs: Path) -> list[tuple[str, int, Path]]:
