@@ -175,7 +175,9 @@ def test_a_write_that_fails_keeps_the_old_file(recorded, words):
     kept = recorded.folder / "kept.csv"
     kept.write_text("yesterday's")
     kept.chmod(0o640)
-    result = recorded.run("sh", "-c", 'ulimit -f 2; exec "$@"', "sh", *GPUWATCH, *words)
+    # Under the limit, Python would leave cut .pyc files, which break every later import.
+    limited = ("sh", "-c", 'ulimit -f 2; exec "$@"', "sh")
+    result = recorded.run(*limited, *GPUWATCH, *words, PYTHONDONTWRITEBYTECODE="1")
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "cannot write kept.csv: File too large" in result.stderr
     assert kept.read_text() == "yesterday's"
