@@ -265,7 +265,7 @@ def test_a_name_means_its_newest_run_and_says_so(bench):
         (["exp", "--vs", ""], "is empty"),
         (["exp", "--fail-if-slower", "5"], "needs two sides"),
         (["exp", "--vs", "instant"], "no timed step"),
-        (["exp", "--html", "/no/such/folder/page.html"], "No such file"),
+        (["instant", "--html", "/no/such/folder/page.html"], "No such file"),  # before the read
     ],
 )
 def test_bad_input(bench, words, cause):

@@ -8,8 +8,8 @@ def checks(result):
 
 
 def test_a_sound_set_up_passes(box, driver):
-    driver()
-    result = box.gpuwatch("doctor", "--json", WANDB_MODE="offline")
+    driver()  # and it runs in a job's shell
+    result = box.gpuwatch("doctor", "--json", WANDB_MODE="offline", RANK="1", WORLD_SIZE="2")
     found = checks(result)
     assert result.returncode == 0
     assert set(found["torch"]) == {"name", "state", "detail", "advice"}

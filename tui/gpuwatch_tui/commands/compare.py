@@ -14,6 +14,7 @@ from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs import phrases
 from gpuwatch_tui.outputs.comparing import answer, document, objects
 from gpuwatch_tui.outputs.documents import markdown, page, text
+from gpuwatch_tui.outputs.files import check_writable
 from gpuwatch_tui.outputs.printing import discard_output, print_json, print_lines, tell
 from gpuwatch_tui.outputs.progress import Progress
 from gpuwatch_tui.sources.catalog import Catalog
@@ -51,6 +52,8 @@ def run(arguments: Namespace) -> int:
     limit_pct = arguments.fail_if_slower
     if limit_pct is not None and not arguments.vs:
         raise UsageError("--fail-if-slower needs two sides: compare OLD --vs NEW")
+    if arguments.html is not None:
+        check_writable(arguments.html)
     chooser = _Chooser()
     folders = [chooser.folders(side) for side in (arguments.runs, arguments.vs)]
     comparison = Comparison(*map(chooser.trials, folders))

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from gpuwatch_tui.commands import options
 from gpuwatch_tui.diagnosis.verdict import judge_whole
 from gpuwatch_tui.outputs import objects, report, report_page
+from gpuwatch_tui.outputs.files import check_writable
 from gpuwatch_tui.outputs.printing import print_json, print_lines
 from gpuwatch_tui.outputs.progress import Progress
 from gpuwatch_tui.sources.catalog import Catalog
@@ -21,6 +22,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.html is not None:
+        check_writable(arguments.html)
     with Progress() as progress:
         chosen = Catalog().open(arguments.run, None if arguments.exact else DETAIL, progress.show)
     verdict = judge_whole(chosen)

@@ -7,6 +7,7 @@ import secrets
 import shutil
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -15,24 +16,43 @@ from gpuwatch.records import places
 from gpuwatch_tui.errors import UsageError
 
 
+def check_writable(name: str) -> None:
+    """Before a long read, so that it is not for nothing."""
+    with _explained(name):
+        if (target := _to_replace(name)) is not None:
+            tempfile.TemporaryFile(dir=target.parent).close()
+
+
 @contextlib.contextmanager
 def whole_file(name: str) -> Iterator[BinaryIO]:
+    with _explained(name):
+        target = _to_replace(name)
+        with _replacing(target) if target else open(os.path.expanduser(name), "ab") as file:
+            yield file
+
+
+def _to_replace(name: str) -> Path | None:
+    """None for a pipe or a device, which has nothing to replace."""
     if not name:
         raise UsageError("the name of the file to write is empty")
     given = Path(os.path.expanduser(name))
     target = Path(os.path.realpath(given))
     if target.suffix in (places.JOURNAL_SUFFIX, places.COPY_SUFFIX):
         raise UsageError(f"cannot write {name}: that is the name of a recording")
+    if name.endswith(os.sep) or given.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+    # /dev/stdout may be a log in mid-write.
+    if name.startswith(("/dev/std", "/dev/fd/")) or (given.exists() and not given.is_file()):
+        return None
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    return target
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        if name.endswith(os.sep):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-        # A pipe or a device has nothing to replace, and /dev/stdout may be a log in mid-write.
-        if name.startswith(("/dev/std", "/dev/fd/")) or (given.exists() and not given.is_file()):
-            with given.open("ab") as file:
-                yield file
-        else:
-            with _replacing(target) as file:
-                yield file
+        yield
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -41,8 +61,6 @@ def whole_file(name: str) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def _replacing(target: Path) -> Iterator[BinaryIO]:
-    if target.exists() and not os.access(target, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     partial = target.with_name(f".gpuwatch-{secrets.token_hex(4)}.partial")
     # A cancelled CI job gets SIGTERM, which would otherwise skip the clean-up.
     earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
