@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import threading
+import tokenize
 from itertools import pairwise
 
 import pyte
@@ -12,6 +14,7 @@ from gpuwatch.records.frames import Frame
 from gpuwatch.records.goals import Goal
 from gpuwatch.records.structs import GpuProcess, Place, Scalars, Site, Stack, Stacks
 from gpuwatch_tui.diagnosis.verdict import judge_now
+from gpuwatch_tui.screens import evidence
 from gpuwatch_tui.screens.pages import Pages
 from gpuwatch_tui.sources.catalog import Catalog
 from gpuwatch_tui.sources.watcher import Watcher
@@ -298,3 +301,13 @@ def test_an_unknown_reading_is_a_dash(tmp_path):
     row = next(line for line in screen.splitlines() if line.startswith("   0 ") and "┴" not in line)
     assert row.split()[1:7] == ["–", "not", "reported", "–", "–", "–"]
     assert "▲ lost" in screen
+
+
+def test_a_source_file_on_a_dead_mount_does_not_hold_up_the_page(tmp_path, monkeypatch):
+    source, answers = tmp_path / "dataset.py", threading.Event()
+    source.write_text("decode()\n")
+    place, real_open = Place(str(source), 1, "decode"), tokenize.open
+    monkeypatch.setattr(tokenize, "open", lambda path: answers.wait() and real_open(path))
+    assert "has not answered" in str(evidence._source(place, 0))
+    answers.set()
+    wait_for(lambda: "decode()" in str(evidence._source(place, 0)))

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 import tokenize
 from itertools import islice
 
@@ -14,6 +15,7 @@ from gpuwatch_tui.widgets.scene import Scene
 from gpuwatch_tui.widgets.text import FAINT, STRONG, TROUBLE, WARNING, Line, paragraph
 
 _LINES_AROUND = 4
+_PATIENCE_S = 2.0
 _LARGEST_SOURCE_BYTES = 4 << 20
 
 
@@ -61,9 +63,24 @@ def stack_of(stack: Stack, most_frames: int | None = None) -> list[Line]:
     return [[(f"  {title}", STRONG)], *lines]
 
 
-@functools.lru_cache(maxsize=64)
 def _source(place: Place, started_unix_s: float) -> list[Line]:
-    lines: list[Line] = [[(f"  {place.file}", FAINT)]]
+    read = _reading(place, started_unix_s)
+    lines = read[0] if read else [[("  Its disk has not answered yet.", FAINT)]]
+    return [[(f"  {place.file}", FAINT)], *lines]
+
+
+@functools.lru_cache(maxsize=64)
+def _reading(place: Place, started_unix_s: float) -> list[list[Line]]:
+    """Empty until the file has been read, which on a dead mount is never."""
+    read: list[list[Line]] = []
+    thread = threading.Thread(target=lambda: read.append(_read(place, started_unix_s)), daemon=True)
+    thread.start()
+    thread.join(_PATIENCE_S)
+    return read
+
+
+def _read(place: Place, started_unix_s: float) -> list[Line]:
+    lines: list[Line] = []
     first = max(1, place.line - _LINES_AROUND)
     try:
         status = os.stat(place.file)
@@ -72,7 +89,7 @@ def _source(place: Place, started_unix_s: float) -> list[Line]:
         with tokenize.open(place.file) as file:
             source = list(islice(file, first - 1, place.line + _LINES_AROUND))
     except (OSError, SyntaxError, ValueError):
-        return [*lines, [("  The file cannot be read from here.", FAINT)]]
+        return [[("  The file cannot be read from here.", FAINT)]]
     if status.st_mtime > started_unix_s:
         lines.append(
             [("  It has changed since the job started, so its lines may have moved.", WARNING)]
