@@ -66,6 +66,15 @@ def test_ranks_that_wait_alike_blame_the_exchange():
     assert found.lost_s == pytest.approx(30 * 0.1, rel=0.1)
 
 
+@pytest.mark.parametrize("size", [2, SIZE])
+@pytest.mark.parametrize(("others_ms", "named"), [(95, None), (30, 1)])
+def test_a_cause_names_a_rank_only_if_the_others_are_better_off(size, others_ms, named):
+    ranks = job(size)
+    for number, rank in enumerate(ranks):
+        rank.train(5, data=100 if number == 1 else others_ms, forward=100)
+    assert next(f for f in findings(ranks) if f.kind == "input_bound").rank == named
+
+
 def test_an_even_job_names_nobody():
     noise = random.Random(0)
     verdict = judge_now(train(job(), 30, lambda rank, step: noise.uniform(98, 102))[0].run)

@@ -56,6 +56,8 @@ _ONCE_TRAINING: Final[dict[str, Rule]] = {
 }
 _ACROSS_RANKS: Final = {"straggler": straggler.check, "communication": communication.check}
 _OF_PAUSES: Final = ("eval", "checkpoint", "recompile", "worker_startup")
+_OF_A_PHASE: Final = ("input_bound", "host_code", "gc", *_OF_PAUSES)
+_ALIKE: Final = 0.75  # of the worst rank's share
 _FEWEST_STEPS: Final = 3
 _SHORTEST_LIVE_S: Final = 2.0
 _SHORTEST_ENDED_S: Final = 0.2
@@ -95,6 +97,7 @@ def judge_now(run: Run, earlier: Verdict | None = None) -> Verdict:
 def _judge(run: Run, windows: list[Window], shown: list[str], is_whole: bool) -> Verdict:
     shortest_s = _SHORTEST_LIVE_S if run.state == "running" else _SHORTEST_ENDED_S
     worst: dict[str, tuple[tuple[int, float], Finding]] = {}
+    judged_on: dict[str, Window] = {}
     by_host: defaultdict[str | None, list[Window]] = defaultdict(list)
     for window in windows:
         by_host[_host(window.process)].append(window)
@@ -109,7 +112,7 @@ def _judge(run: Run, windows: list[Window], shown: list[str], is_whole: bool) ->
         if finding := rule(Case(seen, node, len(neighbours), windows, threshold)):
             weight = _weight(finding, seen, leads=kind in shown[:1])
             if kind not in worst or weight > worst[kind][0]:
-                worst[kind] = weight, finding
+                worst[kind], judged_on[kind] = (weight, finding), seen
 
     for window in suspects.among(windows):
         cycles = window if is_whole else window.whole_cycles()
@@ -122,7 +125,20 @@ def _judge(run: Run, windows: list[Window], shown: list[str], is_whole: bool) ->
     if len(windows) > 1 and "hang" in worst:
         worst["hang"] = worst["hang"][0], standoff.explain(worst["hang"][1], windows)
     findings = [finding for _, finding in sorted(worst.values(), key=itemgetter(0), reverse=True)]
-    return Verdict(_straggler_first(findings), any(map(is_ready, windows)), windows, ranks)
+    findings = [_shared(found, judged_on[found.kind], run) for found in _straggler_first(findings)]
+    return Verdict(findings, any(map(is_ready, windows)), windows, ranks)
+
+
+def _shared(finding: Finding, worst: Window, run: Run) -> Finding:
+    """Where every rank loses about as much, naming the worst would send the reader to one."""
+    phase = finding.phase
+    if finding.kind not in _OF_A_PHASE or phase is None or not 1 < len(run.ranks) == run.world_size:
+        return finding
+    others = (Window(process, worst.first.t_ns, worst.end_ns) for process in run.ranks)
+    if any(other.share(phase) < _ALIKE * worst.share(phase) for other in others):
+        return finding
+    alike = f"All {len(run.ranks):,} ranks are much alike. These figures are rank {finding.rank}'s."
+    return replace(finding, rank=None, evidence=[*finding.evidence, alike])
 
 
 def _straggler_first(findings: list[Finding]) -> list[Finding]:
