@@ -123,5 +123,6 @@ def test_a_small_budget_thins_a_real_journal_and_loses_no_step(box):
     """
     assert box.python(script, GPUWATCH_JOURNAL_MIB="0.0001").returncode == 0
     report = box.report()
-    assert (report["steps"], report["samples"], report["notes"]) == (80_000, 160_000, [])
+    assert (report["steps"], report["samples"]) == (80_000, 160_000)
+    assert report["notes"] == ["Some steps were recorded in groups, so percentiles are estimates"]
     assert next(box.runs.glob("*/*.journal")).stat().st_size < 200_000

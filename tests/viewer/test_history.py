@@ -22,7 +22,7 @@ SHALLOW = Depth(64 << 10, 64 << 10, 4 << 10, searches_lead=True)
 
 def state(run):
     steps = run.lead.steps
-    history = steps.stretches.items, steps.blocks.items, steps.events, run.lead.lines.items
+    history = steps.stretches.items, steps.blocks.items, steps.events.by_cause, run.lead.lines.items
     return objects.report(run, judge_whole(run)), history
 
 
@@ -95,3 +95,12 @@ def test_the_view_gets_an_outline_and_then_the_rest(long_run, monkeypatch):
             time.sleep(0.05)
             follower.poll()
     assert state(run) == state(whole)
+
+
+def test_steps_that_were_recorded_in_groups_give_marked_percentiles():
+    job = Recording().train(1)
+    assert "~" not in " ".join(report.lines(job.run, judge_whole(job.run)))
+    first_step = job.run.steps() + 1
+    job.add(structs.Steps(job.now_ns, first_step, [50], [400], [0], {"forward": [10**9]}))
+    text = " ".join(report.lines(job.run, judge_whole(job.run)))
+    assert "p99 ~20 ms" in text and "recorded in groups" in text

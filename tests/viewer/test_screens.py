@@ -311,3 +311,9 @@ def test_a_source_file_on_a_dead_mount_does_not_hold_up_the_page(tmp_path, monke
     assert "has not answered" in str(evidence._source(place, 0))
     answers.set()
     wait_for(lambda: "decode()" in str(evidence._source(place, 0)))
+
+
+def test_a_long_path_in_a_stack_loses_its_start_and_keeps_its_line():
+    stack = Stack("training thread", [Place("/deep" * 30 + "/train.py", 41, "decode")])
+    frame = text_of(evidence.stack_of(stack, 50)).splitlines()[1]
+    assert (len(frame), frame[:7], frame[-21:]) == (50, "    › …", "train.py:41 in decode")

@@ -7,9 +7,9 @@ from typing import Final, NamedTuple
 from gpuwatch.records.profiles import GpuWork, TraceSummary
 from gpuwatch.records.structs import Loader, Place, Stack
 from gpuwatch_tui import units
+from gpuwatch_tui.model.events import Event
 from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.series import mean_over_time
-from gpuwatch_tui.model.steps import Event
 from gpuwatch_tui.model.window import SiteTotal, Window, by_line
 
 THRESHOLD: Final = 0.05

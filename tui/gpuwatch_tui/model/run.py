@@ -118,6 +118,11 @@ class Run:
         return self.lead.steps.unread_until_ns > 0
 
     @property
+    def has_rough_step_times(self) -> bool:
+        """Its percentiles are estimates, and its slowest step is a lower bound."""
+        return self.is_sampled or self.lead.steps.has_groups
+
+    @property
     def name(self) -> str:
         return self.lead.progress.items[-1].name
 
@@ -252,7 +257,7 @@ def _pace(process: Process, t_ns: int | None) -> Pace:
         if last is None:
             return Pace()
         stretches = history.stretches.between(t_ns - span_ns, t_ns)
-        since_ns = max(last.t_ns, history.profiled_until_ns)
+        since_ns = max(last.t_ns, history.events.profiled_until_ns)
         # Whole steps only, so the figure is steady; but a step that runs late pulls it down.
         overrun_ns = max(0.0, min(t_ns, process.t_ns) - since_ns - 2 * (history.usual_ns or 0))
     duration_ns = samples = tokens = steps = 0

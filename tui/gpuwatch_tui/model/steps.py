@@ -1,22 +1,18 @@
-"""The history of one process's steps: their times, their spread, and the stalls among them."""
+"""The history of one process's steps, one by one and in blocks."""
 
-import math
 import statistics
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
 from typing import Final, NamedTuple
 
 from gpuwatch.records.structs import PAUSES, RECOUNT, Steps
 from gpuwatch_tui.model.efforts import Efforts
+from gpuwatch_tui.model.events import Events, is_stall
+from gpuwatch_tui.model.percentiles import Percentiles
 from gpuwatch_tui.model.series import Series
 
-_BUCKETS_PER_E: Final = 500  # percentiles are good to 0.2%
 _BLOCK_NS: Final = 250_000_000
-_SHORTEST_EVENT_NS: Final = 20_000_000
-MAX_EVENTS: Final = 1000  # of each cause, so that many small stalls do not push out the pauses
-_FEWEST_EVENTS: Final = 32
 _STEPS_BETWEEN_LOOKS: Final = 32
-WORKER_START: Final = "worker start"
 
 
 class Unread(Steps, frozen=True):
@@ -43,16 +39,6 @@ class Block(NamedTuple):
     steps: int
     work: int  # tokens where they are counted, else samples
     time_ns: Counter[str]
-
-
-class Event(NamedTuple):
-    """A pause, or a step that took far longer than its neighbours."""
-
-    t_ns: int  # the end of the step that held it
-    step: int
-    duration_ns: int
-    cause: str
-    step_ns: int
 
 
 class StepTimes(NamedTuple):
@@ -100,18 +86,16 @@ class StepHistory:
     def __init__(self) -> None:
         self.training_began_ns: int | None = None
         self.first_compile_ns = 0
-        self.profiled_until_ns = 0
         self.unread_until_ns = 0  # the end of the last part of the journal that was passed over
-        self.events: dict[str, deque[Event]] = {}
+        self.events = Events()
         self._thinning = 1
         self._unread_steps = self._records_since_unread = 0
-        self.worker_starts: Series[Event] = Series()  # `step` holds how many there have been
         self._forget_steps()
 
     def thin(self, by: int) -> None:
         """For one of many ranks, before its first step. Its percentiles are never shown."""
         self._thinning = by
-        self.worker_starts.thin(by)
+        self.events.thin(by)
         self._forget_steps()
 
     def _forget_steps(self) -> None:
@@ -123,10 +107,9 @@ class StepHistory:
         self.usual_ns: float | None = None
         self.efforts = Efforts()
         self.unevenness: Counter[str] = Counter()  # each phase's changes from step to step
-        self._buckets: defaultdict[int, float] = defaultdict(float)
-        self._examples: dict[int, int] = {}  # a step's time from each bucket
+        self.has_groups = False  # of steps that were recorded as one
+        self._percentiles = Percentiles()
         self._recent_ns: deque[float] = deque(maxlen=101)
-        self._typical: tuple[Sequence[str], Sequence[int]] = (), ()  # a plain step's phases
 
     def add(self, record: Steps) -> None:
         if isinstance(record, Unread):
@@ -165,8 +148,8 @@ class StepHistory:
                 and row[profiling]
                 and (not count or row[profiling] == duration_ns)
             ):
-                step += max(0, count)
-                self._add_profiled(Event(t_ns, step, duration_ns, "profiling", duration_ns))
+                step += max(0, count)  # profiled steps count as steps, and for nothing else
+                self.events.add_profiled(t_ns, step, duration_ns)
                 if block:
                     self._add_block(t_ns - duration_ns, step - count, names, block)
                     block, block_ns = [], 0
@@ -185,14 +168,12 @@ class StepHistory:
             self.stretches.add(stretch)
             self.whole = _merge_stretches(self.whole, stretch)
             if self._thinning == 1:
-                bucket = round(math.log(max(1, each_ns)) * _BUCKETS_PER_E)
-                self._buckets[bucket] += count * weight
-                self._examples[bucket] = each_ns
-            is_late = duration_ns - usual_ns * count >= max(usual_ns, _SHORTEST_EVENT_NS)
-            if is_late or has_pauses or worker_start_ns:
-                self._find_events(stretch, step, (names, row), worker_start_ns, usual_ns)
+                self._percentiles.add(each_ns, count * weight)
+                self.has_groups |= count > 1
+            if has_pauses or worker_start_ns or is_stall(duration_ns - usual_ns * count, usual_ns):
+                self.events.look_into(t_ns, step, count, (names, row), worker_start_ns, usual_ns)
             elif count == 1:
-                self._typical = names, row
+                self.events.typical = names, row
             block.append((count, tokens or samples, row))
             block_ns += duration_ns
             if block_ns >= _BLOCK_NS * self._thinning:
@@ -211,7 +192,7 @@ class StepHistory:
         if len(durations) != count or not count or not times.keys().isdisjoint(PAUSES):
             return False
         worst_ns, duration_ns = max(durations), sum(durations)
-        if worst_ns - usual_ns >= max(usual_ns, _SHORTEST_EVENT_NS) or min(durations) <= 0:
+        if is_stall(worst_ns - usual_ns, usual_ns) or min(durations) <= 0:
             return False
         t_ns, step = record.start_ns + duration_ns, record.first_step - 1 + count
         samples, tokens = sum(record.samples), sum(record.tokens)
@@ -246,9 +227,7 @@ class StepHistory:
         self.blocks.add(Block(t_ns, last_step, count, tokens or samples, time_ns))
         self._unread_steps += count
         self._records_since_unread = 0
-        if (spent_ns := record.worker_start_ns[0]) and (seen := self.worker_starts.latest):
-            so_far = seen.step + round(spent_ns / seen.duration_ns)
-            self.worker_starts.add(seen._replace(t_ns=t_ns, step=so_far))
+        self.events.add_unread_worker_starts(t_ns, record.worker_start_ns[0])
 
     def _weight(self, record: Steps) -> float:
         """The second record after an unread part stands for it in percentiles. Not the first: a
@@ -278,15 +257,6 @@ class StepHistory:
         for name, column in record.time_ns.items():
             self.unevenness[name] += sum(map(abs, map(int.__sub__, column, column[1:])))
 
-    def _add_profiled(self, event: Event) -> None:
-        """Profiled steps count as steps, and for nothing else. One capture is one event."""
-        events = self.events.setdefault("profiling", deque(maxlen=MAX_EVENTS))
-        if events and events[-1].t_ns == event.t_ns - event.duration_ns:
-            length_ns = events[-1].duration_ns + event.duration_ns
-            event = Event(event.t_ns, events.pop().step, length_ns, "profiling", length_ns)
-        events.append(event)
-        self.profiled_until_ns = event.t_ns
-
     def _add_block(
         self, t_ns: int, step: int, names: list[str], rows: list[tuple[int, int, tuple[int, ...]]]
     ) -> None:
@@ -300,44 +270,9 @@ class StepHistory:
             block = merge_blocks(self.blocks.items.pop(), block)
         self.blocks.add(block)
 
-    def _find_events(
-        self,
-        stretch: Stretch,
-        step: int,
-        times: tuple[Sequence[str], Sequence[int]],
-        worker_start_ns: int,
-        usual_ns: float,
-    ) -> None:
-        spent = dict(zip(*times, strict=False))
-        pauses = {name: spent.pop(name, 0) for name in PAUSES} | {WORKER_START: worker_start_ns}
-        if worker_start_ns:
-            spent["data"] = spent.get("data", 0) - worker_start_ns
-            so_far = self.worker_starts.latest.step if self.worker_starts.latest else 0
-            self.worker_starts.add(Event(stretch.t_ns, so_far + 1, worker_start_ns, "", 0))
-        extra_ns = sum(spent.values()) - usual_ns * stretch.steps
-        if stretch.steps == 1 and extra_ns >= max(usual_ns, _SHORTEST_EVENT_NS):
-            typical = dict(zip(*self._typical, strict=False))
-            pauses[max(spent, key=lambda name: spent[name] - typical.get(name, 0))] = int(extra_ns)
-        elif stretch.steps == 1:
-            self._typical = times
-        for cause, length_ns in pauses.items():
-            if length_ns >= _SHORTEST_EVENT_NS:
-                event = Event(stretch.t_ns, step, length_ns, cause, stretch.duration_ns)
-                most = max(_FEWEST_EVENTS, MAX_EVENTS // self._thinning)
-                self.events.setdefault(cause, deque(maxlen=most)).append(event)
-
     def times(self) -> StepTimes | None:
         """In seconds, over the whole run."""
-        whole = self.whole
-        if not self._buckets:
+        if not (percentiles := self._percentiles.seconds_at(0.5, 0.95, 0.99)):
             return None
-        percentiles = []
-        wanted = [0.5, 0.95, 0.99]
-        seen, total = 0.0, sum(self._buckets.values())
-        for bucket, count in sorted(self._buckets.items()):
-            seen += count
-            while wanted and seen >= wanted[0] * total:
-                wanted.pop(0)
-                percentiles.append(self._examples[bucket] / 1e9)
-        p50, p95, p99 = percentiles
+        whole, (p50, p95, p99) = self.whole, percentiles
         return StepTimes(whole.duration_ns / whole.steps / 1e9, p50, p95, p99, whole.worst_ns / 1e9)

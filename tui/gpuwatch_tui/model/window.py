@@ -18,9 +18,9 @@ from gpuwatch.records.structs import (
     Progress,
     Site,
 )
+from gpuwatch_tui.model.events import WORKER_START, Event
 from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.series import mean, mean_over_time
-from gpuwatch_tui.model.steps import WORKER_START, Event
 
 RECENT_NS: Final = 60_000_000_000
 _RECENT_STEPS: Final = 20
@@ -70,7 +70,7 @@ class Window:
             {
                 event.t_ns
                 for cause in (*PAUSES, WORKER_START)
-                for event in process.steps.events.get(cause, ())
+                for event in process.steps.events.of(cause)
                 if event.duration_ns >= _LONG_PAUSE_NS and event.step > 1
                 if end_ns - _LONGEST_CYCLE_NS < event.t_ns <= end_ns
             }
@@ -120,7 +120,7 @@ class Window:
     def events(self, cause: str) -> list[Event]:
         return [
             event
-            for event in self.process.steps.events.get(cause, ())
+            for event in self.process.steps.events.of(cause)
             if self.first.t_ns < event.t_ns <= self.end_ns
         ]
 

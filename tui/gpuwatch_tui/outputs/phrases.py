@@ -164,6 +164,8 @@ def caveats(run: Run) -> list[str]:
             "percentiles, peaks, lines and events" if run.is_sampled else "other ranks' events"
         )
         notes.append(f"a long run: totals are exact, and {partial} are from a sample")
+    if run.lead.steps.has_groups and not run.is_sampled:
+        notes.append("some steps were recorded in groups, so percentiles are estimates")
     if run.damaged_frames:
         notes.append(f"{units.count(run.damaged_frames, 'damaged part')} of the journal skipped")
     elif any(process.missed_ticks for process in run.ranks):
@@ -171,8 +173,8 @@ def caveats(run: Run) -> list[str]:
     return [note[0].upper() + note[1:] for note in dict.fromkeys(notes)]
 
 
-def stack_lines(stack: Stack, most: int | None = None) -> list[str]:
-    """Innermost last, with the user's own frames marked."""
+def stack_lines(stack: Stack, most: int | None = None, width: int | None = None) -> list[str]:
+    """Innermost last, with the user's own frames marked. A long one keeps its end."""
     title = stack.owner
     if stack.in_worker and stack.fetching_ns is None:
         title += ": waiting for work"
@@ -184,5 +186,8 @@ def stack_lines(stack: Stack, most: int | None = None) -> list[str]:
         lines.append(f"    … {len(stack.places) - len(shown)} outer frames")
     for place in shown:
         file = place.file.rpartition("-packages/")[2]
-        lines.append(f"  {' ' if place.library else '›'} {file}:{place.line} in {place.function}")
+        frame = f"{file}:{place.line} in {place.function}"
+        if width is not None and len(frame) > width - 4:
+            frame = "…" + frame[5 - width :]
+        lines.append(f"  {' ' if place.library else '›'} {frame}")
     return lines

@@ -58,8 +58,8 @@ def _findings(run: Run, verdict: Verdict) -> Iterator[str]:
         for fact in finding.evidence:
             yield from wrapped(fact, "  · ")
         for stack in finding.stacks:
-            for line in phrases.stack_lines(stack, _MOST_FRAMES):
-                yield "  " + (line if len(line) <= WIDTH - 2 else f"{line[:4]}…{line[7 - WIDTH :]}")
+            for line in phrases.stack_lines(stack, _MOST_FRAMES, WIDTH - 2):
+                yield "  " + clipped(line, WIDTH - 2)
 
 
 def _speed(run: Run) -> Iterator[str]:
@@ -71,7 +71,7 @@ def _speed(run: Run) -> Iterator[str]:
         yield "       To count samples, use gpuwatch.batches() or gpuwatch.step(samples=n)."
     if (times := run.step_times()) is not None:
         yield from wrapped(", ".join(phrases.rates(run.pace())), "Speed  ")
-        marks = ("", "~", "~", "~", "at least ") if run.is_sampled else ("",) * len(times)
+        marks = ("", "~", "~", "~", "at least ") if run.has_rough_step_times else ("",) * len(times)
         spread = (
             f"{name} {mark}{units.duration(value)}"
             for name, mark, value in zip(times._fields, marks, times, strict=True)

@@ -81,9 +81,9 @@ def _speed(run: Run) -> Iterator[Block]:
     yield blocks.Figures(
         [
             *((value, unit) for value, unit in rates),
-            ("~" * run.is_sampled + units.duration(times.p50), "median step"),
-            ("~" * run.is_sampled + units.duration(times.p99), "99th percentile"),
-            ("≥" * run.is_sampled + units.duration(times.max), "slowest step"),
+            ("~" * run.has_rough_step_times + units.duration(times.p50), "median step"),
+            ("~" * run.has_rough_step_times + units.duration(times.p99), "99th percentile"),
+            ("≥" * run.has_rough_step_times + units.duration(times.max), "slowest step"),
             (units.count(run.steps()), "steps"),
             (units.count(run.samples()), "samples"),
         ]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import culprit, where
+from gpuwatch_tui.model.events import MAX_EVENTS, WORKER_START, Event
 from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.model.steps import MAX_EVENTS, WORKER_START, Event
 from gpuwatch_tui.model.window import site_totals
 from gpuwatch_tui.widgets import banner
 from gpuwatch_tui.widgets.scene import Scene
@@ -51,7 +51,7 @@ class EventsPage:
         if (is_whole := run.loaded == 1) != self._is_whole:  # older events have come in behind
             self._is_whole, self._seen = is_whole, {}
         for process in run.ranks:
-            for cause, kept in process.steps.events.items():
+            for cause, kept in process.steps.events.by_cause.items():
                 seen = self._seen.get((process.rank, cause))
                 if not kept or kept[-1] is seen:
                     continue

@@ -53,12 +53,12 @@ def _finding(finding: Finding, run: Run, width: int) -> list[Line]:
     if finding.place is not None:
         lines += [[], *_source(finding.place, run.started_unix_s)]
     for stack in finding.stacks:
-        lines += [[], *stack_of(stack)]
+        lines += [[], *stack_of(stack, width)]
     return lines
 
 
-def stack_of(stack: Stack, most_frames: int | None = None) -> list[Line]:
-    title, *frames = phrases.stack_lines(stack, most_frames)
+def stack_of(stack: Stack, width: int, most_frames: int | None = None) -> list[Line]:
+    title, *frames = phrases.stack_lines(stack, most_frames, width - 2)
     lines: list[Line] = [[(f"  {frame}", "" if "›" in frame[:4] else FAINT)] for frame in frames]
     return [[(f"  {title}", STRONG)], *lines]
 

@@ -71,7 +71,7 @@ def _with_job(scene: Scene, run: Run, verdict: Verdict, width: int, height: int)
     extras: list[Line] = []
     hang = scene.hang
     if spare >= 5 and hang is not None and hang.stacks:
-        extras = [[], *evidence.stack_of(hang.stacks[0], min(_MOST_LINES, spare - 3))]
+        extras = [[], *evidence.stack_of(hang.stacks[0], width, min(_MOST_LINES, spare - 3))]
         spare -= len(extras)
     elif spare >= 5 and (
         lines := training.line_table(verdict, width, min(_MOST_LINES, spare // 3 + 1))

@@ -49,7 +49,7 @@ def figures(scene: Scene, run: Run, verdict: Verdict, width: int) -> Line:
     for rate in phrases.rates(pace):
         value, unit = rate.split()
         parts.append([(value, STRONG), (f" {unit}", FAINT)])
-    mark = "~" * (scene.is_whole_run and run.is_sampled)
+    mark = "~" * (scene.is_whole_run and run.has_rough_step_times)
     parts += [
         labelled("step", mark + units.duration(median_s), STRONG),
         labelled("p99", mark + units.duration(p99_s)),
@@ -86,7 +86,7 @@ def step_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
     last, usual_ns = history.stretches.latest, history.usual_ns or 0
     if last is not None and now is not None and scene.state != "finished":
         # A stall shows while it is still going on.
-        since_ns = max(last.t_ns, history.profiled_until_ns)
+        since_ns = max(last.t_ns, history.events.profiled_until_ns)
         late_ns = 0 if now.activity in ("profiling", IDLE) else now.t_ns - since_ns
         if late_ns > 2 * usual_ns and (late_ns > 1e9 or not now.device_timed):
             doing = now.activity if scene.hang is None else ""

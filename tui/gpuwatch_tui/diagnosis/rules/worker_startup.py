@@ -30,6 +30,6 @@ def restart_s(window: Window) -> float:
 
 
 def _restarts(window: Window) -> int:
-    starts = window.process.steps.worker_starts
+    starts = window.process.steps.events.worker_starts
     before, now = starts.at(window.first.t_ns), starts.at(window.end_ns)
     return (now.step if now else 0) - (before.step if before else 0)

@@ -1,0 +1,87 @@
+"""One process's pauses, and its steps that took far longer than their neighbours."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+from gpuwatch.records.structs import PAUSES
+from gpuwatch_tui.model.series import Series
+
+MAX_EVENTS: Final = 1000  # of each cause, so that many small stalls do not push out the pauses
+WORKER_START: Final = "worker start"
+_FEWEST_EVENTS: Final = 32
+_SHORTEST_NS: Final = 20_000_000
+
+Phases = tuple[Sequence[str], Sequence[int]]  # names, and the time in each
+
+
+class Event(NamedTuple):
+    t_ns: int  # the end of the step that held it
+    step: int
+    duration_ns: int
+    cause: str
+    step_ns: int
+
+
+def is_stall(extra_ns: float, usual_ns: float) -> bool:
+    return extra_ns >= usual_ns and extra_ns >= _SHORTEST_NS
+
+
+class Events:
+    def __init__(self) -> None:
+        self.by_cause: dict[str, deque[Event]] = {}
+        self.worker_starts: Series[Event] = Series()  # `step` holds how many there have been
+        self.profiled_until_ns = 0
+        self.typical: Phases = (), ()  # of a plain step, to tell which phase a stall is in
+        self._most = MAX_EVENTS
+
+    def thin(self, by: int) -> None:
+        self._most = max(_FEWEST_EVENTS, MAX_EVENTS // by)
+        self.worker_starts.thin(by)
+
+    def of(self, cause: str) -> Sequence[Event]:
+        return self.by_cause.get(cause, ())
+
+    def look_into(
+        self,
+        t_ns: int,
+        step: int,
+        count: int,
+        phases: Phases,
+        worker_start_ns: int,
+        usual_ns: float,
+    ) -> None:
+        """`count` steps that ended with `step`, at `t_ns`."""
+        spent, step_ns = dict(zip(*phases, strict=False)), sum(phases[1])
+        pauses = {name: spent.pop(name, 0) for name in PAUSES} | {WORKER_START: worker_start_ns}
+        if worker_start_ns:
+            spent["data"] = spent.get("data", 0) - worker_start_ns
+            so_far = self.worker_starts.latest.step if self.worker_starts.latest else 0
+            self.worker_starts.add(Event(t_ns, so_far + 1, worker_start_ns, "", 0))
+        extra_ns = sum(spent.values()) - usual_ns
+        if count == 1 and is_stall(extra_ns, usual_ns):
+            typical = dict(zip(*self.typical, strict=False))
+            pauses[max(spent, key=lambda name: spent[name] - typical.get(name, 0))] = int(extra_ns)
+        elif count == 1:
+            self.typical = phases
+        for cause, length_ns in pauses.items():
+            if length_ns >= _SHORTEST_NS:
+                self._kept(cause).append(Event(t_ns, step, length_ns, cause, step_ns))
+
+    def add_profiled(self, t_ns: int, step: int, length_ns: int) -> None:
+        """One capture is one event."""
+        events = self._kept("profiling")
+        if events and events[-1].t_ns == t_ns - length_ns:
+            earlier = events.pop()
+            step, length_ns = earlier.step, earlier.duration_ns + length_ns
+        events.append(Event(t_ns, step, length_ns, "profiling", length_ns))
+        self.profiled_until_ns = t_ns
+
+    def add_unread_worker_starts(self, t_ns: int, spent_ns: int) -> None:
+        """Taken to be as long as the last one seen."""
+        if spent_ns and (seen := self.worker_starts.latest):
+            so_far = seen.step + round(spent_ns / seen.duration_ns)
+            self.worker_starts.add(seen._replace(t_ns=t_ns, step=so_far))
+
+    def _kept(self, cause: str) -> deque[Event]:
+        return self.by_cause.setdefault(cause, deque(maxlen=self._most))
