@@ -4,7 +4,11 @@ import signal
 
 import pytest
 
+from gpuwatch_tui.diagnosis.verdict import judge_now
+from gpuwatch_tui.model.machine import Machine
+from gpuwatch_tui.outputs.alerts import Alerts
 from support.box import GPUWATCH, TORCH_PRELUDE, wait_for
+from support.recordings import Recording
 
 STUCK = """
     class Items(Dataset):
@@ -82,3 +86,13 @@ def test_alerts_run_the_command_once_each_with_the_details_on_its_input(box, dri
     driver(GPUS=1, FAIL="*@0=GPU_IS_LOST")
     assert [alert["kind"] for alert in alerts(3)] == ["hang", "death", "gpu_fault"]
     assert not (box.folder / "injected").exists()
+
+
+def test_a_gpu_that_comes_back_raises_no_second_alert(tmp_path):
+    log, job = tmp_path / "alerts", Recording()
+    alerts = Alerts(f"cat >> {shlex.quote(str(log))}")
+    for state in ("unresponsive", "ok"):
+        job.gpus = [job.gpu(state=state)]
+        alerts.check(Machine("here", ""), [(job.train(2).run, judge_now(job.run))])
+        alerts.wait()
+    assert json.loads(log.read_text())["summary"] == "GPU 0 is not answering the driver"

@@ -72,7 +72,8 @@ def _troubles(
             summary = f"{run.name} {run.culprit.state}: {run.error}"
             yield (run.id, "death"), alert("death", summary, run=heading)
         for found in verdict.findings if run.state == "running" else ():
-            if found.kind in ("hang", "gpu_fault") and found.summary not in local_faults:
+            is_trouble = found.urgent and found.kind in ("hang", "gpu_fault")
+            if is_trouble and found.summary not in local_faults:
                 key = (run.id, found.kind) if found.kind == "hang" else found.summary
                 yield (
                     key,
