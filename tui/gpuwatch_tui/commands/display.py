@@ -4,9 +4,9 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Final, NamedTuple
 
+from gpuwatch_tui.commands import options
 from gpuwatch_tui.outputs import printing
 
-_INTERVALS_S: Final = (0.5, 3600)
 _PRINT_PERIOD_S: Final = 5.0
 
 
@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--interval",
         metavar="SECONDS",
-        type=_interval,
+        type=options.number("a number", 0.5, 3600),
         help="between frames (default: 1), or between plain lines (default: 5)",
     )
     parser.add_argument("--ascii", action="store_true", help="draw with ASCII only")
@@ -50,13 +50,3 @@ def _indices(text: str) -> frozenset[int]:
             raise ArgumentTypeError(f"{text!r} is not a list of indices like 0,2,4-7")
         indices.update(range(int(found[1]), int(found[2] or found[1]) + 1))
     return frozenset(indices)
-
-
-def _interval(text: str) -> float:
-    least, most = _INTERVALS_S
-    try:
-        if least <= float(text) <= most:
-            return float(text)
-    except ValueError:
-        pass
-    raise ArgumentTypeError(f"{text!r} is not a number from {least} to {most}")

@@ -5,10 +5,10 @@ from argparse import ArgumentParser, Namespace
 
 from gpuwatch_tui.commands import options
 from gpuwatch_tui.errors import UsageError
-from gpuwatch_tui.outputs.printing import print_json, print_lines
+from gpuwatch_tui.outputs.printing import print_json, print_lines, unbroken
 from gpuwatch_tui.outputs.progress import Progress
 from gpuwatch_tui.sources.catalog import Catalog
-from gpuwatch_tui.syncing.status import Status, lines
+from gpuwatch_tui.syncing.status import Status
 from gpuwatch_tui.syncing.upload import Upload, check_project
 from gpuwatch_tui.units import printable
 
@@ -52,7 +52,7 @@ def run(arguments: Namespace) -> int:
             {"run": {"id": entry.id, "name": entry.name}, "wandb": sent, "rows": status.rows}
         )
     else:
-        print_lines(lines(status.sentence(entry.name)))
+        print_lines(unbroken(status.sentence(entry.name)))
     return code
 
 
@@ -71,4 +71,4 @@ def _report_progress(upload: Upload, name: str) -> None:
 
 
 def _say(sentence: str) -> None:
-    print("\n".join(map(printable, lines(sentence))), file=sys.stderr)
+    print("\n".join(map(printable, unbroken(sentence))), file=sys.stderr)

@@ -9,10 +9,9 @@ from collections.abc import Callable
 import gpuwatch
 from gpuwatch_tui.commands import display, options
 from gpuwatch_tui.errors import UsageError
-from gpuwatch_tui.outputs.printing import print_lines
+from gpuwatch_tui.outputs.printing import print_lines, unbroken
 from gpuwatch_tui.sources.catalog import Catalog
 from gpuwatch_tui.sources.watcher import PERIOD_S, Watcher
-from gpuwatch_tui.syncing import status
 from gpuwatch_tui.syncing.live import LiveUploads
 
 
@@ -81,7 +80,7 @@ def run(arguments: Namespace) -> int:
         return show(watcher, shown)
     finally:
         if uploads is not None:
-            print_lines(line for sentence in uploads.close() for line in status.lines(sentence))
+            print_lines(line for sentence in uploads.close() for line in unbroken(sentence))
 
 
 def has_terminal() -> bool:

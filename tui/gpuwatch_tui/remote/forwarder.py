@@ -23,7 +23,7 @@ from gpuwatch_tui.remote.messages import (
 )
 from gpuwatch_tui.sources.feed import Feed
 from gpuwatch_tui.sources.follower import Follower
-from gpuwatch_tui.sources.sampling import DETAIL, OUTLINE, SamplingReader
+from gpuwatch_tui.sources.sampling import DETAIL, OUTLINE
 
 
 class _UnwantedError(Exception):
@@ -87,10 +87,7 @@ class Forwarder(Follower):
 
     def _fill_in(self) -> None:
         """Not here: the viewer subscribes to the detail, and shows the outline meanwhile."""
-        self._depth = DETAIL
-        readers = (feed.reader for feed in self._feeds.values())
-        has_gaps = any(isinstance(r, SamplingReader) and r.has_skipped for r in readers)
-        self._is_outline = has_gaps or any(p.steps.unread_until_ns for p in self._ranks)
+        self._depth, self._is_outline = DETAIL, self._has_gaps()
 
     def _note_progress(self, share: float) -> None:
         self._read_pct = int(100 * share)

@@ -25,10 +25,6 @@ class _OutlineFirst:
     def run(self) -> Run:
         return self.mirror.run
 
-    @run.setter
-    def run(self, run: Run) -> None:
-        self.mirror.run = run
-
     @property
     def reachable(self) -> list[int]:
         return self.mirror.reachable

@@ -113,12 +113,15 @@ class Follower:
             self._begin(home)
             self.poll()
 
+    def _has_gaps(self) -> bool:
+        readers = (feed.reader for feed in self._feeds.values())
+        has_skipped = any(isinstance(r, SamplingReader) and r.has_skipped for r in readers)
+        return has_skipped or any(p.steps.unread_until_ns for p in self.run.ranks)
+
     def _fill_in(self) -> None:
         """Reads the journals again on another thread, if the outline has left anything out."""
         self._depth = DETAIL
-        readers = (feed.reader for feed in self._feeds.values())
-        has_gaps = any(isinstance(r, SamplingReader) and r.has_skipped for r in readers)
-        if not has_gaps and not any(p.steps.unread_until_ns for p in self.run.ranks):
+        if not self._has_gaps():
             return
         run, detail = self.run, Future[Follower]()
         run.loaded, self._detail = 0.0, detail

@@ -31,8 +31,9 @@ class Following(Protocol):
     """Keeps one run up to date, whether it is on this machine or another."""
 
     folder: Path
-    run: Run
 
+    @property
+    def run(self) -> Run: ...
     @property
     def reachable(self) -> list[int]: ...
     def ask(self, request: Request) -> None: ...

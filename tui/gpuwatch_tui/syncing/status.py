@@ -5,7 +5,6 @@ from typing import Literal
 import msgspec
 
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.outputs.printing import unbroken
 
 State = Literal[
     "waiting",
@@ -71,7 +70,3 @@ def own_state(run: Run) -> str | None:
 def own_link(run: Run) -> str | None:
     own = next((process.wandb for process in run.ranks if process.wandb), None)
     return f"W&B {own_state(run)}: {own.url or f'run {own.run_id}'}" if own else None
-
-
-def lines(sentence: str) -> list[str]:
-    return unbroken(sentence)
