@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/gpuwatch demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 3
+	$(BIN)/pytest --numprocesses 4
 
 test-system: lint
 	$(BIN)/pytest --numprocesses 3 --system --ignore tests/frameworks

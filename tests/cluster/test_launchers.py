@@ -67,8 +67,8 @@ def spawning(where, method):
 @pytest.mark.parametrize(
     ("where", "method"),
     [
-        ("in_parent", "spawn"),
         ("after_init", "fork"),
+        system("in_parent", "spawn"),
         system("in_parent", "fork"),
         system("at_import", "spawn"),
         system("before_init", "spawn"),
@@ -111,6 +111,7 @@ def test_a_viewer_of_the_parent_goes_on_to_the_run_that_it_spawns(box):
     assert [run["id"] for run in box.json("runs")["runs"]] == [follower.run.id] != [parent["id"]]
 
 
+@pytest.mark.system
 def test_the_tasks_of_srun_are_one_run_once_they_form_a_group(box):
     path, variables = box.write(TASK, prelude=PRELUDE), meeting()
     errors = succeed(

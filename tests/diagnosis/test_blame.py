@@ -180,6 +180,7 @@ def test_other_ways_of_saving_are_checkpoints_and_pickling_is_not(box, save):
     assert box.train(f"{script}    {save}")["time_s"]["checkpoint"] > 0
 
 
+@pytest.mark.system
 def test_anomaly_detection_is_noticed(box):
     report = box.train(LOOP + """
         torch.autograd.set_detect_anomaly(True)

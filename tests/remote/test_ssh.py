@@ -60,7 +60,7 @@ def test_tab_goes_through_every_hosts_jobs_and_a_lost_link_shows_age_not_death(b
     Recording("old-one").train(5).finish().save(box.folder / "a/runs")
     job = job_on(box, "b", "live-one", 20)
     terminal = box.terminal("--ssh", "a", "--ssh", "b")
-    terminal.wait_for("live-one", "step 20", "on b", "1/4")
+    terminal.wait_for("live-one", "step 20", "on b", " 1/4 ")
     for shown in (("old-one", "on a"), ("No job", "on a"), ("No job", "on b"), ("live-one",)):
         terminal.press("\t")
         terminal.wait_for(*shown)

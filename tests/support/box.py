@@ -12,6 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from gpuwatch_tui.diagnosis.verdict import judge_whole
+from gpuwatch_tui.outputs import objects
+from gpuwatch_tui.outputs.printing import json_text
 from gpuwatch_tui.sources.catalog import Catalog
 from support.terminal import Terminal
 
@@ -135,8 +138,12 @@ class Box:
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 
-    def report(self, *run):
-        return self.json("report", *run)
+    def report(self, *wanted):
+        """The newest run's is made here, which saves hundreds of processes."""
+        if wanted:
+            return self.json("report", *wanted)
+        run = Catalog(Path(self.variables["GPUWATCH_DIR"])).open(None)
+        return json.loads(json_text(objects.report(run, judge_whole(run))))
 
     def wait_for_steps(self, steps, runs=1):
         def reached():
