@@ -43,7 +43,12 @@ def run(job: str, size: int, contender: str = "gpuwatch", **variables: str) -> t
 
 def slowdown(scale: float) -> Iterator[Row]:
     pairs, _ = run("slowdown", max(2, round(10 * scale)))
-    for clock, what in (("wall", "slowdown of a 20 ms step"), ("cpu", "  its CPU, with 2 workers")):
+    rows = {
+        "wall": "slowdown of a 20 ms step",
+        "thread": "  its training thread's CPU",
+        "cpu": "  all CPU, with 2 workers",
+    }
+    for clock, what in rows.items():
         mean = statistics.mean(pairs[clock])
         margin = T_OF_EIGHT * statistics.stdev(pairs[clock]) / len(pairs[clock]) ** 0.5
         row = what, f"{mean:+.2%} ± {margin:.2%} (95%)"

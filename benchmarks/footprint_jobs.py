@@ -1,6 +1,7 @@
 """The jobs of footprint.py. `footprint_jobs.py JOB SIZE` writes its figures to $FIGURES."""
 
 import atexit
+import gc
 import itertools
 import json
 import multiprocessing
@@ -22,8 +23,9 @@ from torch.utils.data import DataLoader
 STEP_S = 0.02
 PADDING_S = 0.019
 PAIRS = 8
-# One system call, without the GIL. It is part of a wake of the hardware thread, and is shown apart.
-PAGE_WALK = "a worker's page walk"
+# These fall inside our threads' wakes, and are shown apart.
+PAGE_WALK = "a worker's page walk"  # one system call, without the GIL
+COLLECTION = "a garbage collection"  # of the script's objects, on whichever thread allocates next
 STEPS_IN_A_TURN = 50  # a second, so that each turn has a wake of every thread
 WARM_UP_S = 9  # the samplers run faster at first
 
@@ -92,6 +94,9 @@ def cpu_s_with_workers():
     return time.process_time() + sum(map(time.clock_gettime, clocks))
 
 
+CLOCKS = {"wall": time.perf_counter, "thread": time.thread_time, "cpu": cpu_s_with_workers}
+
+
 def take_turns(turns, is_watched):
     if is_watched:
         watch()
@@ -99,9 +104,9 @@ def take_turns(turns, is_watched):
     warm_up(train)
     turns.send(None)
     while turns.recv():
-        wall_s, cpu_s = time.perf_counter(), cpu_s_with_workers()
+        before = [clock() for clock in CLOCKS.values()]
         train(STEPS_IN_A_TURN)
-        turns.send((time.perf_counter() - wall_s, cpu_s_with_workers() - cpu_s))
+        turns.send([clock() - then for clock, then in zip(CLOCKS.values(), before, strict=True)])
 
 
 def slowdown(rounds):
@@ -129,7 +134,7 @@ def slowdown(rounds):
         pairs.append(list(zip(*times, strict=True)))
     return {
         name: [statistics.median(b[at] / a[at] - 1 for a, b in pair) for pair in pairs]
-        for at, name in enumerate(("wall", "cpu"))
+        for at, name in enumerate(CLOCKS)
     }
 
 
@@ -139,7 +144,7 @@ def wakes(seconds):
 
     from gpuwatch.hardware import job
 
-    spent, woke = defaultdict(list), {}
+    spent, woke, collection_began = defaultdict(list), {}, 0
 
     def timed(blocks):
         def call(*arguments, **options):
@@ -152,16 +157,27 @@ def wakes(seconds):
 
         return call
 
-    def apart(pid, read=job._private_bytes):
+    def set_apart(name, began):
+        thread = threading.current_thread()
+        if thread in woke and thread.name.startswith("gpuwatch"):
+            spent[name].append(time.thread_time() - began)
+            woke[thread] += spent[name][-1]
+
+    def walk(pid, read=job._private_bytes):
         began = time.thread_time()
         size = read(pid)
-        spent[PAGE_WALK].append(time.thread_time() - began)
-        woke[threading.current_thread()] = (
-            woke.get(threading.current_thread(), 0) + spent[PAGE_WALK][-1]
-        )
+        set_apart(PAGE_WALK, began)
         return size
 
-    job._private_bytes = apart
+    def collecting(phase, _):
+        nonlocal collection_began
+        if phase == "start":
+            collection_began = time.thread_time()
+        else:
+            set_apart(COLLECTION, collection_began)
+
+    job._private_bytes = walk
+    gc.callbacks.append(collecting)
     time.sleep, zmq.zmq_poll = timed(time.sleep), timed(zmq.zmq_poll)
     threading.Event.wait = timed(threading.Event.wait)
     queue.SimpleQueue = type("Queue", (queue.SimpleQueue,), {"get": timed(queue.SimpleQueue.get)})

@@ -1,8 +1,8 @@
 """A short cut for quick steps of the usual shape: one fetch, one backward pass, one update.
 
-Between torch's calls our code runs with cold caches, at about a microsecond a function, which is
-felt in a step of a few milliseconds. So while steps keep that shape, each event only notes the
-time, and the step is booked in one go. Any other event first replays the noted ones through
+Between torch's calls our code runs with cold caches, at a microsecond a function or more, which is
+felt in a short step. So while steps keep that shape, each event only notes the time, and the step
+is booked in one go, at half the cost. Any other event first replays the noted ones through
 `Detector`, so the result is the same either way.
 """
 
@@ -14,7 +14,7 @@ from gpuwatch.timeline.feeds import Feed, Size
 from gpuwatch.timeline.ledger import BACKWARD, DATA, FETCH, FORWARD, GAP, OPTIMIZER, OTHER
 
 # Only on short steps, since a heartbeat does not see the phases of a step until it is booked.
-_SHORT_STEP_NS: Final = 20_000_000
+_SHORT_STEP_NS: Final = 50_000_000
 # How many times have been noted, when each event is the one expected.
 _BEFORE_FETCH, _IN_FETCH, _BEFORE_BACKWARD, _IN_BACKWARD, _BEFORE_UPDATE, _IN_UPDATE = range(6)
 
