@@ -1,8 +1,10 @@
 """The share of a core that gpuwatch's threads take, beside a training loop with 20 ms steps."""
 
 import argparse
+import atexit
 import contextlib
 import os
+import shutil
 import sys
 import tempfile
 import threading
@@ -61,6 +63,6 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        os.environ["GPUWATCH_DIR"] = folder
-        sys.exit(main())
+    os.environ["GPUWATCH_DIR"] = folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)  # after gpuwatch's last write
+    sys.exit(main())
