@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,11 @@ TESTS = Path(__file__).parent
 
 # Each of a thousand processes would compile the source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+# `nohup`, and a script's `&`, ignore these, and every process that a test signals would too.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)  # a handler is not inherited by a new program
 
 settings.register_profile("steady", derandomize=True, deadline=None, database=None)
 settings.load_profile("steady")
