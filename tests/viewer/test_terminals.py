@@ -10,6 +10,21 @@ from support.box import GPUWATCH, wait_for
 from support.recordings import Recording
 from support.terminal import Terminal
 
+SLOW_TO_READ_50_BY_12 = """
+import pathlib, time
+from textual.drivers.linux_driver import LinuxDriver
+read, sizes = LinuxDriver._get_terminal_size, []
+
+def slowly(driver):
+    sizes.append(size := read(driver))
+    while sizes[-1] == (50, 12):
+        pathlib.Path(__file__).with_name("reading").touch()
+        time.sleep(0.01)
+    return size
+
+LinuxDriver._get_terminal_size = slowly
+"""
+
 
 @pytest.fixture
 def recorded(box):
@@ -34,6 +49,18 @@ def test_resizing_down_to_50_by_12_keeps_the_finding_and_the_way_out(box, record
     terminal.resize((3, 2))
     terminal.resize((120, 40))
     terminal.wait_for("CPU cores busy", "q quit")
+
+
+def test_a_resize_that_interrupts_the_reading_of_another_wins(box, recorded):
+    (box.folder / "site").mkdir()
+    (box.folder / "site/sitecustomize.py").write_text(SLOW_TO_READ_50_BY_12)
+    terminal = box.terminal(recorded, PYTHONPATH=str(box.folder / "site"))
+    terminal.wait_for("q quit")
+    terminal.resize((50, 12))
+    wait_for((box.folder / "site/reading").exists)
+    terminal.resize((120, 40))
+    terminal.wait_for("CPU cores busy", "q quit")
+    assert "q quit" in terminal.text.splitlines()[-1]
 
 
 def test_with_no_color_and_low_bandwidth_phases_differ_and_keys_are_answered(box, recorded):

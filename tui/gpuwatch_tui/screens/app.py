@@ -1,7 +1,10 @@
 """The Textual application: it passes keys and clicks to the pages, and draws them in time."""
 
+import shutil
+
 from textual import events
 from textual.app import App, ComposeResult
+from textual.geometry import Size
 from textual.message import Message
 
 from gpuwatch_tui.screens.pacing import Pacer
@@ -50,6 +53,8 @@ class Viewer(App[None]):
         elif isinstance(event, events.MouseDown) and event.button == _LEFT_BUTTON:
             self._pages.click(self.canvas.target_at(event.screen_x, event.screen_y))
         else:
+            if isinstance(event, events.Resize) and not self.is_headless:
+                event = _up_to_date(event)
             if not isinstance(event, events.MouseEvent):
                 await super().on_event(event)
             return
@@ -66,3 +71,12 @@ class Viewer(App[None]):
                 self._driver.write(changes)  # in order with what Textual writes
                 self._driver.flush()
             self._pacer.drew(len(changes.encode()), self._pages.watcher.interval_s)
+
+
+def _up_to_date(event: events.Resize) -> events.Resize:
+    """Textual reads the size in a signal handler. If the next signal interrupts that, as when a
+    window is dragged, the older size arrives last."""
+    if event.pixel_size is not None:  # the terminal itself sent this one, in order
+        return event
+    size = Size(*shutil.get_terminal_size(event.size))
+    return events.Resize(size, size)
