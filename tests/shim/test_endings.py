@@ -46,7 +46,7 @@ def test_an_ending_that_python_sees_keeps_every_step(box, ending, code, state, e
     ],
 )
 def test_a_signal_kills_as_usual_and_is_named(box, number, error):
-    script = "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)\n" + STEPS + "input()"
+    script = STEPS + "input()"
     job = box.start_python(script)
     assert box.wait_for_steps(500)[0]["state"] == "running"
     job.send_signal(number)

@@ -52,8 +52,7 @@ def test_resizing_down_to_50_by_12_keeps_the_finding_and_the_way_out(box, record
 
 
 def test_a_resize_that_interrupts_the_reading_of_another_wins(box, recorded):
-    (box.folder / "site").mkdir()
-    (box.folder / "site/sitecustomize.py").write_text(SLOW_TO_READ_50_BY_12)
+    box.write(SLOW_TO_READ_50_BY_12, "site/sitecustomize.py")
     terminal = box.terminal(recorded, PYTHONPATH=str(box.folder / "site"))
     terminal.wait_for("q quit")
     terminal.resize((50, 12))
