@@ -77,6 +77,26 @@ def test_thirty_captures_in_one_job(box):
     assert [calls(profile)["aten::addmm"] for profile in report["profiles"]] == [6] * 30
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "train(6); settle()",
+        "train(2); guard.session.detector.follower.give_up('a reason')",
+        "guard.session.captures.scratch_file = lambda: open('/no/such/folder'); train(6)",
+    ],
+)
+def test_a_captures_events_are_freed_without_the_garbage_collector(box, ending):
+    box.train(
+        ASKING
+        + f"""
+    def alive(): return sum(type(each) is torch.autograd.profiler.profile for each in gc.get_objects())
+    gc.disable(); ask(1); train(1); print(alive())
+    {ending}; print(alive())
+    """
+    )
+    assert box.stdout.split() == ["1", "0"]
+
+
 def test_calls_self_times_and_arithmetic_agree_with_torch(box):
     box.train("""
         import json

@@ -13,6 +13,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from threading import get_ident
 from typing import Any, Final
 
@@ -213,20 +214,24 @@ class _Capture:
         self._captures.began()
 
     def _finish(self) -> None:
-        profiler = self._profiler
         with self._pause():
-            self._stop()
             source = self._captures.scratch_file()
-            profiler.export_chrome_trace(str(source))
+            self._stop(export_to=source)
         self._end()
         self._captures.exported(source)
 
-    def _stop(self) -> None:
+    def _stop(self, export_to: Path | None = None) -> None:
         profiler, self._profiler = self._profiler, None
         index = torch_state.device_index()
-        # Stopping waits for the current device, which may not be the job's.
-        with contextlib.nullcontext() if index is None else self._torch.cuda.device(index):
-            profiler.stop()
+        try:
+            # Stopping waits for the current device, which may not be the job's.
+            with contextlib.nullcontext() if index is None else self._torch.cuda.device(index):
+                profiler.stop()
+            if export_to is not None:
+                profiler.export_chrome_trace(str(export_to))
+        finally:
+            # It holds methods of its own, so its events would stay until a full collection.
+            vars(profiler).clear()
 
     def _end(self) -> None:
         global _current
