@@ -6,7 +6,7 @@ import psutil
 import pytest
 import zmq
 
-from gpuwatch.publishing import server
+from gpuwatch.publishing import backlog, server
 from gpuwatch.records import frames, places
 from gpuwatch.records.requests import Follow
 from gpuwatch.records.structs import ProbeOff
@@ -115,7 +115,8 @@ def test_garbage_and_a_viewer_that_stops_reading_cost_the_job_nothing(box):
 def test_a_viewer_from_before_the_backlog_gets_the_runs_description_first(
     monkeypatch, tmp_path_factory
 ):
-    monkeypatch.setattr(server, "BACKLOG_BYTES", 100)
+    monkeypatch.setattr(backlog, "BACKLOG_BYTES", 100)
+    monkeypatch.setattr(backlog, "_BLOCK_BYTES", 1)
     description = [ProbeOff("a probe", "a reason")]
     address = tmp_path_factory.mktemp("s") / "s"
     job = server.Server(address, lambda: description, list, print)

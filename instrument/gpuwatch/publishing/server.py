@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-from collections import deque
 from collections.abc import Callable
-from itertools import islice
 from pathlib import Path
 from typing import Final
 
 import zmq
 
+from gpuwatch.publishing.backlog import Backlog, Part, shared
 from gpuwatch.records import frames
 from gpuwatch.records.requests import (
     MAX_REQUEST_BYTES,
@@ -21,10 +20,8 @@ from gpuwatch.records.requests import (
 )
 from gpuwatch.records.structs import AnyRecord
 
-BACKLOG_BYTES: Final = 4 << 20
 MAX_VIEWERS: Final = 64
 MAX_REQUESTS_PER_TICK: Final = 64
-_MESSAGE_BYTES: Final = 1 << 19
 _QUEUED_MESSAGES: Final = 16
 _LINGER_MS: Final = 200
 
@@ -44,12 +41,10 @@ class Server:
         self._describe_run = describe_run
         self._read_stacks = read_stacks
         self._take_profile = take_profile
-        self._backlog: deque[bytes] = deque()
-        self._backlog_bytes = 0
-        self._newest = 0
+        self._backlog = Backlog()
         self._cursors: dict[bytes, int] = {}
         self._requests_left = MAX_REQUESTS_PER_TICK
-        self._stacks_frame: bytes | None = None
+        self._this_tick: dict[Callable[[], list[AnyRecord]], Part] = {}
         self._context = zmq.Context()
         self.socket = self._context.socket(zmq.ROUTER)
         self.socket.linger = _LINGER_MS
@@ -71,12 +66,8 @@ class Server:
         return not os.path.exists(self._path)
 
     def publish(self, tick: int, encoded: bytes) -> None:
-        self._newest = tick
-        self._backlog.append(encoded)
-        self._backlog_bytes += len(encoded)
-        while self._backlog_bytes > BACKLOG_BYTES and len(self._backlog) > 1:
-            self._backlog_bytes -= len(self._backlog.popleft())
-        self._requests_left, self._stacks_frame = MAX_REQUESTS_PER_TICK, None
+        self._backlog.add(tick, encoded)
+        self._requests_left, self._this_tick = MAX_REQUESTS_PER_TICK, {}
         for viewer in list(self._cursors):
             self._catch_up(viewer)
 
@@ -89,33 +80,31 @@ class Server:
     def _answer(self, viewer: bytes, request: Request) -> None:
         if isinstance(request, Follow):
             if viewer in self._cursors or len(self._cursors) < MAX_VIEWERS:
-                self._cursors[viewer] = min(max(0, request.after), self._newest)
+                self._cursors[viewer] = min(max(0, request.after), self._backlog.newest)
                 self._catch_up(viewer)
         elif isinstance(request, TakeProfile):
             self._take_profile(request)
         elif isinstance(request, SendStacks):
-            if self._stacks_frame is None:
-                self._stacks_frame = frames.encode(frames.Frame(0, 0, self._read_stacks()))
-            self._send(viewer, self._stacks_frame)
+            self._send(viewer, [self._once_a_tick(self._read_stacks)])
+
+    def _once_a_tick(self, read: Callable[[], list[AnyRecord]]) -> Part:
+        if read not in self._this_tick:
+            self._this_tick[read] = shared(frames.encode(frames.Frame(0, 0, read())))
+        return self._this_tick[read]
 
     def _catch_up(self, viewer: bytes) -> None:
-        while (behind := self._newest - self._cursors.get(viewer, self._newest)) > 0:
-            message = bytearray()
-            if behind > len(self._backlog):
-                behind = len(self._backlog)
-                message += frames.encode(frames.Frame(0, 0, self._describe_run()))
-            for encoded in reversed(list(islice(reversed(self._backlog), behind))):
-                message += encoded
-                behind -= 1
-                if len(message) >= _MESSAGE_BYTES:
-                    break
-            if not self._send(viewer, bytes(message)):
+        backlog = self._backlog
+        while (cursor := self._cursors.get(viewer, backlog.newest)) < backlog.newest:
+            parts, last = backlog.message_after(cursor)
+            if cursor + 1 < backlog.oldest:
+                parts.insert(0, self._once_a_tick(self._describe_run))
+            if not self._send(viewer, parts):
                 return
-            self._cursors[viewer] = self._newest - behind
+            self._cursors[viewer] = last
 
-    def _send(self, viewer: bytes, message: bytes) -> bool:
+    def _send(self, viewer: bytes, parts: list[Part]) -> bool:
         try:
-            self.socket.send_multipart([viewer, message], zmq.NOBLOCK)
+            self.socket.send_multipart([viewer, *parts], zmq.NOBLOCK)
         except zmq.Again:
             return False
         except zmq.ZMQError:  # it has left

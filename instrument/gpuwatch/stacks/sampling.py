@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable
+from types import CodeType
 from typing import Final, NamedTuple
 
 from gpuwatch.stacks.capture import RawStack, stack_of
@@ -24,7 +25,8 @@ class StackSampler:
         self._switching = SwitchInterval(thread)
         self._random = random.Random(0)  # our own: the script's random state must not move
         self._last_ns = time.perf_counter_ns()
-        self._known: dict[tuple[tuple[int, int], ...], tuple[RawStack, Located | None]] = {}
+        self._known: dict[int, Located | None] = {}
+        self._codes: dict[int, CodeType] = {}  # held, so that no other takes one's id
 
     def next(self, period_s: float, precise: bool = True) -> Sample:
         """Sleeps for about `period_s`, unevenly so as not to beat with the steps, then samples."""
@@ -38,12 +40,14 @@ class StackSampler:
         return Sample(stack, weight_ns)
 
     def locate(self, stack: RawStack) -> Located | None:
-        key = tuple([(id(code), offset) for code, offset in stack])
+        # Only a 64-bit hash is kept: the stacks of a deep framework would take tens of MiB.
+        key = hash(tuple([(id(code), offset) for code, offset in stack]))
         if key not in self._known:
             if len(self._known) >= _MAX_KNOWN_STACKS:
-                self._known.clear()
-            self._known[key] = (stack, locate(stack))  # holding the stack keeps its ids unique
-        return self._known[key][1]
+                self._known, self._codes = {}, {}
+            self._codes.update({id(code): code for code, _ in stack})
+            self._known[key] = locate(stack)
+        return self._known[key]
 
 
 def is_off_cpu(cpu_clock: int) -> bool:
