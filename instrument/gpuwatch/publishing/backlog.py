@@ -19,6 +19,10 @@ def shared(data: bytes) -> zmq.Frame:
     return zmq.Frame(data, copy=True)
 
 
+def _rest(data: zmq.Frame, offset: int) -> memoryview:
+    return memoryview(data)[offset:]  # type: ignore[arg-type]  # pyzmq's stubs leave this out
+
+
 class _Block(NamedTuple):
     first: int
     last: int
@@ -63,7 +67,7 @@ class Backlog:
         unsent = list(takewhile(lambda block: block.last > tick, reversed(self._blocks)))
         for block in reversed(unsent):
             offset = block.offsets[max(0, tick + 1 - block.first)]
-            parts.append(memoryview(block.data)[offset:] if offset else block.data)
+            parts.append(_rest(block.data, offset) if offset else block.data)
             size += len(parts[-1])
             if size >= _MESSAGE_BYTES:
                 return parts, block.last
