@@ -109,6 +109,7 @@ def main() -> int:
         first_frame(runs)
         output = command(runs, "report", "report")
         print(f"  {'progress':22}{'shown' if b'Reading' in output else 'not shown'}")
+        command(runs, "compare", "compare", RUN_ID)
         words = [sys.executable, "-m", "gpuwatch_tui", "report", "--json"]
         variables = os.environ | {"GPUWATCH_DIR": folder}
         report = json.loads(subprocess.check_output(words, env=variables))

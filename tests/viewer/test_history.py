@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import threading
 import time
 
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuwatch.records import structs
+from gpuwatch_tui.cli import main
 from gpuwatch_tui.diagnosis.verdict import judge_whole
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.outputs import objects, report
@@ -73,6 +75,34 @@ def test_a_sampled_run_has_exact_totals_and_marks_its_estimates(long_run):
     text = " ".join(report.lines(run, judge_whole(run)))
     assert "p50 ~" in text
     assert "max at least" in text
+
+
+@pytest.fixture(scope="module")
+def runs_with_a_few_long_pauses(tmp_path_factory):
+    runs = tmp_path_factory.mktemp("runs")
+    job = Recording().train(20, forward=500)
+    for seconds in (310, 170, 430):
+        job.train(seconds, data=50, forward=200).pause("eval", 90_000)
+    return job.train(200, data=50, forward=200).finish().save(runs)
+
+
+def test_a_sampled_comparison_agrees_with_the_exact_one(
+    runs_with_a_few_long_pauses, monkeypatch, capsys
+):
+    def compared(*flags):
+        assert main(["compare", str(runs_with_a_few_long_pauses), "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    monkeypatch.setenv("GPUWATCH_DIR", str(runs_with_a_few_long_pauses.parent))
+    monkeypatch.setattr("gpuwatch_tui.commands.compare.DETAIL", SHALLOW)
+    exact, found = compared("--exact"), compared()
+    [whole], [run] = exact["runs"], found["runs"]
+    assert (whole["sampled"], run["sampled"]) == (False, True)
+    assert run["samples_per_s"] == pytest.approx(whole["samples_per_s"], rel=0.002)
+    assert run["time_per_step_s"] == pytest.approx(whole["time_per_step_s"], rel=0.01)
+    # Validation is no noise, also where it falls in a part that was passed over.
+    assert found["spread"]["within_runs_pct"] < 0.5 > exact["spread"]["within_runs_pct"]
+    assert exact["notes"] == [] and "GPU are from a sample" in found["notes"][0]
 
 
 def test_what_was_said_once_in_mid_run_is_found(long_run):

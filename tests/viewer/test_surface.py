@@ -30,7 +30,7 @@ FLAGS = {
     "demo": f"--list --json --fixed --batch-size --seconds {VIEW_FLAGS}",
     "runs": "--prune --json",
     "report": "--html --exact --json",
-    "compare": "--vs --fail-if-slower --html --markdown --json",
+    "compare": "--vs --fail-if-slower --html --exact --markdown --json",
     "export": "--output --format --table",
     "profile": "--steps --rank --memory --json",
     "stacks": "--json",
@@ -86,7 +86,7 @@ KEYS = {
     "compare.spread": "verdict between_runs_pct within_runs_pct phase rank",
     "compare.phases": "name before_s after_s",
     "compare.differences": "kind name values",
-    "compare.runs": """id name state side command world_size measured_steps warm_up_steps
+    "compare.runs": """id name state side command world_size measured_steps warm_up_steps sampled
         samples_per_s tokens_per_s steps_per_s time_per_step_s scaling_efficiency_pct cores_busy
         host_cores_busy memory_bytes net_bytes_per_s gpu_utilization_pct gpu_memory_used_bytes
         energy_per_sample_j energy_estimated""",

@@ -18,6 +18,7 @@ from gpuwatch_tui.outputs.files import check_writable
 from gpuwatch_tui.outputs.printing import discard_output, print_json, print_lines, tell
 from gpuwatch_tui.outputs.progress import Progress
 from gpuwatch_tui.sources.catalog import Catalog
+from gpuwatch_tui.sources.sampling import DETAIL, Depth
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -43,6 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="exit with 1 if the verdict is `slower`, by more than PCT%% of the throughput",
     )
     parser.add_argument("--html", metavar="FILE", help="also write a page with charts")
+    options.add_exact(parser)
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--markdown", action="store_true", help="print Markdown")
     formats.add_argument("--json", action="store_true", help="print one JSON object")
@@ -54,7 +56,7 @@ def run(arguments: Namespace) -> int:
         raise UsageError("--fail-if-slower needs two sides: compare OLD --vs NEW")
     if arguments.html is not None:
         check_writable(arguments.html)
-    chooser = _Chooser()
+    chooser = _Chooser(None if arguments.exact else DETAIL)
     folders = [chooser.folders(side) for side in (arguments.runs, arguments.vs)]
     comparison = Comparison(*map(chooser.trials, folders))
     notes = [*answer.notes(comparison), *chooser.notes]
@@ -93,7 +95,8 @@ def _gate(comparison: Comparison, limit_pct: float) -> tuple[int, str | None]:
 class _Chooser:
     """Finds the runs of each side, and keeps what the user should know about them."""
 
-    def __init__(self) -> None:
+    def __init__(self, depth: Depth | None) -> None:
+        self._depth = depth
         self.notes: list[str] = []
         self._catalog = Catalog()
         self._entries = self._catalog.entries()
@@ -128,13 +131,14 @@ class _Chooser:
         trials = []
         for folder in folders:
             with Progress(f"Reading run {len(self._seen) + 1}") as progress:
-                loaded = self._catalog.open(str(folder), on_progress=progress.show)
+                loaded = self._catalog.open(str(folder), self._depth, progress.show)
             if (identity := (loaded.id, loaded.started_unix_s)) in self._seen:
                 raise UsageError(
                     f"run {loaded.id} is given twice. A name means its newest run; NAME@all means "
                     "every one."
                 )
             self._seen.add(identity)
-            self.notes += [f"Run {len(self._seen)}: {note}" for note in phrases.caveats(loaded)]
+            caveats = phrases.caveats(loaded, partial="the means of its CPU, memory and GPU")
+            self.notes += [f"Run {len(self._seen)}: {note}" for note in caveats]
             trials.append(measure(loaded))
         return trials

@@ -11,6 +11,12 @@ def add_run(parser: ArgumentParser, default: str = "the newest") -> None:
     parser.add_argument("run", metavar="RUN", nargs="?", help=f"{RUN_HELP} (default: {default})")
 
 
+def add_exact(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--exact", action="store_true", help="read a long recording whole, and not a sample of it"
+    )
+
+
 def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

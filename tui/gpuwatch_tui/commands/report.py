@@ -15,9 +15,7 @@ from gpuwatch_tui.sources.sampling import DETAIL
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_run(parser)
     parser.add_argument("--html", metavar="FILE", help="also write a page with charts")
-    parser.add_argument(
-        "--exact", action="store_true", help="read a long recording whole, and not a sample of it"
-    )
+    options.add_exact(parser)
     options.add_json(parser)
 
 

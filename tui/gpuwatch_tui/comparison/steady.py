@@ -67,7 +67,7 @@ def without_pauses(parts: Sequence[Slice], history: StepHistory, start_ns: int) 
     ends = [part.t_ns for part in parts]
     paused_s = [0.0] * len(parts)
     for cause in _PLANNED:
-        events = history.events.of(cause)
+        events = history.events.with_unread(cause)
         if len(events) < MAX_EVENTS:  # or the earliest are forgotten, and every part has many
             for event in (each for each in events if start_ns < each.t_ns <= ends[-1]):
                 paused_s[bisect_left(ends, event.t_ns)] += event.duration_ns / 1e9

@@ -28,6 +28,7 @@ class Trial:
     error: str | None
     ranks: int
     restarted: bool
+    sampled: bool  # parts of a long journal were passed over
     command: list[str] | None
     setup: setups.Setup
     steps: int
@@ -98,6 +99,7 @@ def measure(run: Run) -> Trial:
         run.error,
         run.world_size,
         run.attempt > 0,
+        run.has_unread_parts,
         lead.environment.command if lead.environment else None,
         setups.describe(run),
         steady.total.steps,

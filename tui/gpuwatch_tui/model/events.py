@@ -1,7 +1,7 @@
 """One process's pauses, and its steps that took far longer than their neighbours."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Final, NamedTuple
 
 from gpuwatch.records.structs import PAUSES
@@ -31,6 +31,7 @@ class Events:
     def __init__(self) -> None:
         self.by_cause: dict[str, deque[Event]] = {}
         self.worker_starts: Series[Event] = Series()  # `step` holds how many there have been
+        self._unread: dict[str, deque[Event]] = {}  # each is all of a part that was passed over
         self.profiled_until_ns = 0
         self.typical: Phases = (), ()  # of a plain step, to tell which phase a stall is in
         self._most = MAX_EVENTS
@@ -41,6 +42,10 @@ class Events:
 
     def of(self, cause: str) -> Sequence[Event]:
         return self.by_cause.get(cause, ())
+
+    def with_unread(self, cause: str) -> list[Event]:
+        """For adding up a pause's time, and not for showing: some stand for several."""
+        return [*self.of(cause), *self._unread.get(cause, ())]
 
     def look_into(
         self,
@@ -77,10 +82,15 @@ class Events:
         events.append(Event(t_ns, step, length_ns, "profiling", length_ns))
         self.profiled_until_ns = t_ns
 
-    def add_unread_worker_starts(self, t_ns: int, spent_ns: int) -> None:
-        """Taken to be as long as the last one seen."""
-        if spent_ns and (seen := self.worker_starts.latest):
-            so_far = seen.step + round(spent_ns / seen.duration_ns)
+    def add_unread(self, t_ns: int, step: int, spent: Mapping[str, int], starts_ns: int) -> None:
+        """Worker starts are taken to be as long as the last one seen."""
+        pauses = {name: spent.get(name, 0) for name in PAUSES} | {WORKER_START: starts_ns}
+        for cause, length_ns in pauses.items():
+            if length_ns >= _SHORTEST_NS:
+                kept = self._unread.setdefault(cause, deque(maxlen=self._most))
+                kept.append(Event(t_ns, step, length_ns, cause, 0))
+        if starts_ns and (seen := self.worker_starts.latest):
+            so_far = seen.step + round(starts_ns / seen.duration_ns)
             self.worker_starts.add(seen._replace(t_ns=t_ns, step=so_far))
 
     def _kept(self, cause: str) -> deque[Event]:

@@ -118,6 +118,11 @@ class Run:
         return self.lead.steps.unread_until_ns > 0
 
     @property
+    def has_unread_parts(self) -> bool:
+        """In any rank's journal."""
+        return any(process.steps.unread_until_ns for process in self.ranks)
+
+    @property
     def has_rough_step_times(self) -> bool:
         """Its percentiles are estimates, and its slowest step is a lower bound."""
         return self.is_sampled or self.lead.steps.has_groups

@@ -227,7 +227,7 @@ class StepHistory:
         self.blocks.add(Block(t_ns, last_step, count, tokens or samples, time_ns))
         self._unread_steps += count
         self._records_since_unread = 0
-        self.events.add_unread_worker_starts(t_ns, record.worker_start_ns[0])
+        self.events.add_unread(t_ns, last_step, time_ns, record.worker_start_ns[0])
 
     def _weight(self, record: Steps) -> float:
         """The second record after an unread part stands for it in percentiles. Not the first: a

@@ -145,8 +145,9 @@ def _restarts(run: Run) -> Iterator[str]:
             yield "earlier attempts are not all on record here, so totals may fall short"
 
 
-def caveats(run: Run) -> list[str]:
-    """What a reader must know before trusting the figures."""
+def caveats(run: Run, partial: str | None = None) -> list[str]:
+    """What a reader must know before trusting the figures. `partial` names those that suffer where
+    a long journal is sampled, if they are not the report's."""
     notes = [*_silences(run), *_restarts(run)]
     notes += [f"{part} is off ({why})" for p in run.ranks for part, why in p.off.items()]
     if len(run.ranks) < run.world_size:
@@ -159,8 +160,8 @@ def caveats(run: Run) -> list[str]:
                 notes.append("the summary of the last profile is not ready")
     if GRAPH in run.lead.progress.items[-1].time_ns:
         notes.append("a step is one graph, so its wait for data and its passes are unknown")
-    if run.loaded == 1 and any(process.steps.unread_until_ns for process in run.ranks):
-        partial = (
+    if run.loaded == 1 and run.has_unread_parts:
+        partial = partial or (
             "percentiles, peaks, lines and events" if run.is_sampled else "other ranks' events"
         )
         notes.append(f"a long run: totals are exact, and {partial} are from a sample")

@@ -53,6 +53,7 @@ def _run(comparison: Comparison, trial: Trial, side: str) -> Object:
         "command": trial.command,
         "world_size": trial.ranks,
         "measured_steps": trial.steps,
+        "sampled": trial.sampled,
         "warm_up_steps": trial.warm_up_steps,
         "samples_per_s": trial.rates.get("samples"),
         "tokens_per_s": trial.rates.get("tokens"),
