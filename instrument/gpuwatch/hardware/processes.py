@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Literal
 
+from gpuwatch.hardware import kernel
 from gpuwatch.records.structs import ProcessId
 
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
@@ -69,7 +70,7 @@ def child_pids() -> list[int]:
 def queued_ns(thread_id: int) -> int | None:
     """How long a thread of this process has waited for a CPU while it was ready to run."""
     try:
-        return int(Path(f"/proc/self/task/{thread_id}/schedstat").read_bytes().split()[1])
+        return int(kernel.head(f"/proc/self/task/{thread_id}/schedstat").split()[1])
     except (OSError, IndexError, ValueError):
         return None
 
@@ -93,7 +94,7 @@ def _pid_namespace() -> str:
 def _stat(pid: int) -> tuple[str, int] | None:
     """The state letter, and the start time in ticks since boot, which no clock change moves."""
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        fields = kernel.head(f"/proc/{pid}/stat").rpartition(b")")[2].split()
         return fields[0].decode(), int(fields[19])
     except (OSError, IndexError):
         return None
