@@ -33,6 +33,21 @@ def test_every_cursor_gets_each_kept_frame_once_and_in_order(monkeypatch, seed):
             assert received == b"".join(added[each] for each in wanted)
 
 
+def test_the_backlog_is_held_once_and_what_leaves_it_is_freed_at_once(box):
+    result = box.python("""
+        import gc, psutil
+        from gpuwatch.publishing.backlog import Backlog
+
+        gc.disable()
+        kept, before = Backlog(), psutil.Process().memory_full_info().uss
+        for tick in range(1, 30_000):
+            kept.add(tick, bytes(1000))
+            kept.message_after(tick - 1)
+        print(psutil.Process().memory_full_info().uss - before)
+    """)
+    assert int(result.stdout) < 1.5 * backlog.BACKLOG_BYTES
+
+
 def test_viewers_that_ask_for_everything_and_never_read_share_one_copy(box, tmp_path_factory):
     address = tmp_path_factory.mktemp("s") / "s"
     job = box.start_python(f"""
@@ -77,6 +92,17 @@ def test_the_stacks_that_were_seen_are_not_kept():
     finally:
         tracemalloc.stop()
     assert held / 300 < 1000  # a stack of this depth takes many times that
+
+
+def test_the_line_table_of_a_long_function_is_not_kept():
+    code = compile("x = 1\n" * 5000, "/made/long.py", "exec")
+    tracemalloc.start()
+    try:
+        line = locate(((code, len(code.co_code) - 2),)).place.line
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert line == 5000 and held < 100_000
 
 
 def test_a_function_that_takes_a_freed_ones_address_is_not_mistaken_for_it():

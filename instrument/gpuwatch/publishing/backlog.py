@@ -16,7 +16,8 @@ Part = bytes | memoryview | zmq.Frame
 def shared(data: bytes) -> zmq.Frame:
     """ZeroMQ queues a reference to this for each viewer. Lending it our own bytes, with no copy at
     all, would start a thread of pyzmq's."""
-    return zmq.Frame(data, copy=True)
+    with memoryview(data) as source:  # released, since the frame holds on to what it has copied
+        return zmq.Frame(source, copy=True)
 
 
 def _rest(data: zmq.Frame, offset: int) -> memoryview:

@@ -144,16 +144,16 @@ def _place(code: CodeType, offset: int) -> Place:
     return Place(clean_text(path), _line(code, offset), clean_text(function), is_library(file))
 
 
-@functools.lru_cache(maxsize=4096)
-def _lines(code: CodeType, file: str) -> tuple[tuple[int, int | None], ...]:
-    del file  # part of the key: code objects compare equal across files
-    return tuple((end, line) for _, end, line in code.co_lines())
-
-
 def _line(code: CodeType, offset: int) -> int:
+    return _cached_line(code, code.co_filename, offset)
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_line(code: CodeType, file: str, offset: int) -> int:
+    del file  # part of the key: code objects compare equal across files
     # The jump at the foot of a loop, where a thread often stops, may have no line of its own.
     known = code.co_firstlineno
-    for end, line in _lines(code, code.co_filename):
+    for _, end, line in code.co_lines():
         known = line or known
         if offset < end:
             break
