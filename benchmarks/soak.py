@@ -29,18 +29,18 @@ from gpuwatch.records.structs import GpuSample, Steps
 HERE = Path(__file__).parent
 GPUWATCH = [sys.executable, "-m", "gpuwatch_tui"]
 FAULT_PERIOD_S = 5
-# The last 4 MiB of frames are kept for viewers, and that takes longer than a soak to fill.
+# The last 4 MiB of frames are kept for viewers, and take about half an hour to fill.
 FLAT_MIB = 4
 
 
 class Faults:
-    def __init__(self, folder: Path, job: int, address: Path, captures: bool) -> None:
+    def __init__(self, folder: Path, job: int, address: Path) -> None:
         self._folder, self._job, self._address = folder, job, address
         self._context = zmq.Context()
         self._stalled: list[zmq.Socket] = []
         self._viewer: subprocess.Popen[bytes] | None = None
         self.in_turn = [
-            *([self.a_capture] if captures else []),
+            self.a_capture,
             self.a_viewer_starts,
             self.garbage,
             self.the_viewer_is_stopped,
@@ -109,14 +109,14 @@ class Faults:
         self._context.destroy(linger=0)
 
 
-def soak(folder: Path, job: subprocess.Popen[str], seconds: float, captures: bool) -> list[float]:
+def soak(folder: Path, job: subprocess.Popen[str], seconds: float) -> list[float]:
     """Returns the job's memory, in MiB, each second."""
     (folder / "driver").write_text(f"PROCS=0:{job.pid}\n")
     while not any(entry["steps"] for entry in ask("runs")["runs"]):
         if job.poll() is not None:
             sys.exit("the job did not start")
         time.sleep(1)
-    faults = Faults(folder, job.pid, places.find_sockets(places.runs_folder())[0][2], captures)
+    faults = Faults(folder, job.pid, places.find_sockets(places.runs_folder())[0][2])
     process, memory, done = psutil.Process(job.pid), list[float](), Counter[str]()
     turns = itertools.cycle(faults.in_turn)
     print("minute     MiB  threads  open files")
@@ -141,7 +141,7 @@ def ask(command: str) -> dict:
     return json.loads(subprocess.check_output([*GPUWATCH, command, "--json"]))
 
 
-def main(folder: Path, minutes: float, captures: bool) -> int:
+def main(folder: Path, minutes: float) -> int:
     source = HERE.parent / "tests/nvml_standin/nvml_standin.c"
     library = folder / "libnvidia-ml.so.1"
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-pthread", "-o", library, source], check=True)
@@ -150,7 +150,7 @@ def main(folder: Path, minutes: float, captures: bool) -> int:
     os.environ["NVML_STANDIN_STATE"] = str(folder / "driver")
     command = [sys.executable, HERE / "soak_job.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
-        memory = soak(folder, job, minutes * 60, captures)
+        memory = soak(folder, job, minutes * 60)
         made = int(job.communicate()[0])
     report = ask("report")
     reader = JournalReader(next(folder.glob("runs/*/rank-0.journal")))
@@ -169,7 +169,6 @@ def main(folder: Path, minutes: float, captures: bool) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=15)
-    parser.add_argument("--no-captures", action="store_true", help="torch's profiler keeps memory")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        sys.exit(main(Path(temporary), options.minutes, not options.no_captures))
+        sys.exit(main(Path(temporary), options.minutes))
