@@ -20,6 +20,8 @@ import torch._dynamo  # every optimizer imports it
 from torch import nn
 from torch.utils.data import DataLoader
 
+from memory import anonymous_mib
+
 STEP_S = 0.02
 PADDING_S = 0.019
 PAIRS = 8
@@ -222,7 +224,7 @@ def many_steps(steps):
         if step % 100 == 0:
             time.sleep(0.001)
         if step % (steps // 10) == 0:
-            memory.append(memory_mib())
+            memory.append(anonymous_mib())
     return memory
 
 

@@ -25,6 +25,7 @@ from gpuwatch.records import places
 from gpuwatch.records.journal import JournalReader
 from gpuwatch.records.requests import Follow, SendStacks, encode_request, new_profile_request
 from gpuwatch.records.structs import GpuSample, Steps
+from memory import anonymous_mib
 
 HERE = Path(__file__).parent
 GPUWATCH = [sys.executable, "-m", "gpuwatch_tui"]
@@ -110,7 +111,7 @@ class Faults:
 
 
 def soak(folder: Path, job: subprocess.Popen[str], seconds: float) -> list[float]:
-    """Returns the job's memory, in MiB, each second."""
+    """Returns the job's anonymous memory, in MiB, each second."""
     (folder / "driver").write_text(f"PROCS=0:{job.pid}\n")
     while not any(entry["steps"] for entry in ask("runs")["runs"]):
         if job.poll() is not None:
@@ -126,7 +127,7 @@ def soak(folder: Path, job: subprocess.Popen[str], seconds: float) -> list[float
                 (fault := next(turns))()
                 done[fault.__name__.replace("_", " ")] += 1
             time.sleep(1)
-            memory.append(process.memory_info().rss / 2**20)
+            memory.append(anonymous_mib(job.pid))
             if (second + 1) % max(1, int(seconds) // 15) == 0:
                 counts = f"{process.num_threads():9}{process.num_fds():12}"
                 print(f"{(second + 1) / 60:6.1f}{memory[-1]:8.1f}{counts}", flush=True)
