@@ -22,6 +22,8 @@ RUN_ID = "10d6e57000"
 STEP_NS = 259_200_000  # 10 million of these are 30 days
 SAVE_EVERY = 5000
 SAVING_NS = 8_000_000_000
+PATIENCE_S = 120
+REST_S = 30  # in which the view looks at every old run once
 
 
 def write_long_run(runs: Path, steps: int, size: int) -> None:
@@ -75,21 +77,24 @@ def command(runs: Path, label: str, *words: str) -> bytes:
     return view.output
 
 
-def first_frame(runs: Path) -> None:
+def share_of_a_core(view: Viewing, seconds: float) -> float:
+    before_s, deadline = view.cpu_s(), time.monotonic() + seconds
+    while (left_s := deadline - time.monotonic()) > 0:
+        view.read(left_s)
+    return (view.cpu_s() - before_s) / seconds
+
+
+def first_frame(runs: Path, rest_s: float = 0) -> None:
     with contextlib.closing(Viewing(runs)) as view:
         seconds = view.until(lambda: "simulated" in view.row(0)) - view.began
         print(f"  {'first frame':22}{seconds:5.2f} s, {view.cpu_s():.2f} s of CPU")
-        busy, cpu_s = time.monotonic(), view.cpu_s()
-        while True:  # the history is in once the viewer is idle
-            deadline = time.monotonic() + 1
-            while (left_s := deadline - time.monotonic()) > 0:
-                view.read(left_s)
-            before_s, cpu_s = cpu_s, view.cpu_s()
-            if cpu_s - before_s < 0.15:
-                break
-            busy = time.monotonic()
-        seconds, mib = busy - view.began, view.memory_mib("VmHWM")
+        while share_of_a_core(view, 1) >= 0.15:  # the history is in once the viewer is idle
+            if (seconds := time.monotonic() - view.began) > PATIENCE_S:
+                sys.exit(f"the viewer is still busy after {PATIENCE_S} s")
+        cpu_s, mib = view.cpu_s(), view.memory_mib("VmHWM")
         print(f"  {'idle again within':22}{seconds:5.2f} s, {cpu_s:.2f} s of CPU, {mib:.0f} MiB")
+        if rest_s:
+            print(f"  {'then at rest':22}{share_of_a_core(view, rest_s):5.1%} of a core")
 
 
 def main() -> int:
@@ -120,7 +125,7 @@ def main() -> int:
         write_old_runs(Path(folder), options.runs)
         print(f"{options.runs:,} old runs")
         command(Path(folder), "runs", "runs")
-        first_frame(Path(folder))
+        first_frame(Path(folder), REST_S)
     return 0 if is_exact else 1
 
 

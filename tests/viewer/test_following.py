@@ -57,6 +57,26 @@ def test_old_runs_are_looked_at_again_only_now_and_then_and_removed_ones_go_at_o
     assert states(listing) == ["failed"]
 
 
+def test_of_a_sweeps_many_ended_runs_only_the_latest_are_looked_at_each_time(box, monkeypatch):
+    monkeypatch.setattr(catalog, "_RECHECK_S", math.inf)
+    monkeypatch.setattr(catalog, "_MOST_JUST_ENDED", 2)
+
+    def save(state):
+        for number in range(5):
+            job = Recording(run_id=str(number) * 10, started_unix_s=time.time() - 900 - number)
+            (box.runs / (str(number) * 10) / "rank-0.journal").unlink(missing_ok=True)
+            yield job.train(1).finish(state).save(box.runs)
+
+    for number, folder in enumerate(save("finished")):
+        age(folder, 60 + number)
+    listing = catalog.Catalog(box.runs)
+    assert states(listing) == ["finished"] * 5
+    list(save("failed"))
+    assert states(listing) == ["failed"] * 2 + ["finished"] * 3
+    monkeypatch.setattr(catalog, "_RECHECK_S", 0)
+    assert states(listing) == ["failed"] * 5
+
+
 def test_a_viewer_that_falls_behind_does_not_call_the_job_silent(box, monkeypatch):
     class Clock:
         """The viewer loses a minute between reading a rank and taking its pulse."""

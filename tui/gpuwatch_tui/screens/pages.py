@@ -186,7 +186,7 @@ class Pages:
                 pid: entry.name
                 for entry in watcher.entries
                 if entry.state == "running"
-                or (entry.folder == watcher.folder and watcher.is_pinned)
+                or (watcher.is_pinned and entry.folder == watcher.folder)
                 for pid in entry.pids
             },
             badges=dict(watcher.badges),

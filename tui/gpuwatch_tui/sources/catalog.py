@@ -1,5 +1,7 @@
 """Lists the runs in a folder, and finds the one that the user means."""
 
+import heapq
+import math
 import os
 import time
 from collections.abc import Callable
@@ -21,6 +23,7 @@ from gpuwatch_tui.sources.seeking import ends
 _RANKS_SAMPLED: Final = 8
 _LONG_OVER_S: Final = 3600.0
 _RECHECK_S: Final = 30.0
+_MOST_JUST_ENDED: Final = 100  # a sweep may end thousands within the hour
 
 
 class Entry(NamedTuple):
@@ -54,38 +57,45 @@ class Catalog:
         self.unreadable: dict[Path, str] = {}
         self.parents: list[Entry] = []  # left out of the entries, since they only spawned a run
         self._seen: dict[str, _Seen] = {}
-        self._rechecked = 0.0
+        self._settled: dict[str, Entry] = {}  # not looked at until the next recheck
+        self._rechecked = -math.inf
 
     def entries(self) -> list[Entry]:
         """Newest first."""
         sockets = runs_with_sockets(self.runs)
         by_id: dict[str, Entry] = {}
         names = sorted(sockets.union(folders.listing(self.runs)))
-        # A view lists each second, and there may be thousands that are long over.
-        settled = self._long_over() if time.monotonic() - self._rechecked < _RECHECK_S else None
-        if settled is None:
+        # A view lists each second, and there may be thousands that are over.
+        if is_recheck := time.monotonic() - self._rechecked >= _RECHECK_S:
             self._seen = {name: self._seen[name] for name in names if name in self._seen}
-            self._rechecked, settled = time.monotonic(), {}
+            self._settled = {}
+        for name in sockets:
+            self._settled.pop(name, None)
         for name in names:
-            is_live = name in sockets
-            entry = (None if is_live else settled.get(name)) or self._entry(name, is_live)
+            entry = self._settled.get(name) or self._entry(name, name in sockets)
             # Copies of one run from several nodes each read as the whole of it.
             if entry is not None and (entry.id not in by_id or name == entry.id):
                 by_id[entry.id] = entry
+        if is_recheck:
+            self._rechecked, self._settled = time.monotonic(), self._unlikely_to_change(sockets)
         entries = sorted(by_id.values(), key=lambda entry: -entry.started_unix_s)
-        replaced = {name for e in entries if e.steps or len(e.pids) > 1 for name in e.aliases}
+        replaced = {name for e in entries for name in e.aliases if e.steps or len(e.pids) > 1}
         self.parents = [entry for entry in entries if entry.id in replaced and not entry.steps]
         left_out = {entry.id for entry in self.parents}
         return [entry for entry in entries if entry.id not in left_out]
 
-    def _long_over(self) -> dict[str, Entry]:
-        before_s = time.time() - _LONG_OVER_S
-        return {
-            name: entry
+    def _unlikely_to_change(self, live: set[str]) -> dict[str, Entry]:
+        """One that has just ended may be started again, on a machine whose socket is not seen."""
+        ended_unix_s = {
+            name: max(mark.changed_ns / 1e9, entry.started_unix_s + entry.wall_s)
             for name, (entry, _, mark) in self._seen.items()
-            if entry.state != "running" and mark is not None
-            if max(mark.changed_ns / 1e9, entry.started_unix_s + entry.wall_s) < before_s
+            if entry.state != "running" and mark is not None and name not in live
         }
+        before_s = time.time() - _LONG_OVER_S
+        for name in heapq.nlargest(_MOST_JUST_ENDED, ended_unix_s, key=ended_unix_s.__getitem__):
+            if ended_unix_s[name] >= before_s:
+                del ended_unix_s[name]
+        return {name: self._seen[name].entry for name in ended_unix_s}
 
     def _entry(self, name: str, has_socket: bool) -> Entry | None:
         """A folder changes when a rank joins or restarts. Until then, a few ranks can vouch that a

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
@@ -92,8 +93,8 @@ class Watcher:
     def choices(self) -> list[Path | None]:
         """The running jobs, the latest that have ended, and None for the machine alone."""
         running = [entry.folder for entry in self.entries if entry.state == "running"]
-        ended = [entry.folder for entry in self.entries if entry.state != "running"]
-        folders = [*running, *ended[:_MOST_ENDED_RUNS]]
+        ended = (entry.folder for entry in self.entries if entry.state != "running")
+        folders = [*running, *islice(ended, _MOST_ENDED_RUNS)]
         if self.folder is not None and self.folder not in folders:
             folders.append(self.folder)
         return [*folders, None]
