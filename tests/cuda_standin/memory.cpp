@@ -15,6 +15,10 @@ Region region_of(const void* address) {
     return uintptr_t(address) < start + region.size ? region : Region{};
 }
 
+static size_t free_bytes(const Device& device) {
+    return settings().memory_bytes - settings().others_bytes - device.used_bytes;
+}
+
 // Device memory is only a range of addresses. It takes no RAM, and the host cannot read it.
 static cudaError_t allocate(void** address, size_t size, Memory memory) {
     return device_call([&](Lock&) {
@@ -23,8 +27,7 @@ static cudaError_t allocate(void** address, size_t size, Memory memory) {
         bool is_on_device = memory == Memory::DEVICE;
         *address = nullptr;
         if (size == 0) return cudaSuccess;
-        if (is_on_device && size > settings().memory_bytes - device.used_bytes)
-            return cudaErrorMemoryAllocation;
+        if (is_on_device && size > free_bytes(device)) return cudaErrorMemoryAllocation;
         void* mapped = mmap(nullptr, size, is_on_device ? PROT_NONE : PROT_READ | PROT_WRITE,
                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
         if (mapped == MAP_FAILED) return cudaErrorMemoryAllocation;
@@ -81,7 +84,7 @@ cudaError_t cudaHostUnregister(void* address) { return release(address, Memory::
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
     return device_call([&](Lock&) {
         *total = settings().memory_bytes;
-        *free = *total - use_device().used_bytes;
+        *free = free_bytes(use_device());
         return cudaSuccess;
     });
 }

@@ -20,6 +20,7 @@ namespace {
 constexpr Nanoseconds SAMPLE_PERIOD = 200 * MILLISECOND;
 // A process that was killed leaves its row behind.
 constexpr Nanoseconds ROW_LIFETIME = 10 * SAMPLE_PERIOD;
+constexpr const char* OTHER_PID = "4000000";
 
 struct Usage {
     bool has_context;
@@ -63,7 +64,9 @@ std::string state_lines(const std::vector<Row>& rows) {
     using std::to_string;
     std::string percents, memory, processes;
     for (int gpu = 0; gpu < settings().gpus; gpu++) {
-        Usage sum{};
+        Usage sum{false, 0, settings().others_bytes / MIB};
+        if (sum.mib)
+            processes += to_string(gpu) + ":" + OTHER_PID + ":" + to_string(sum.mib) + ":0,";
         for (const Row& row : rows) {
             const Usage& usage = row.gpus[gpu];
             if (!usage.has_context) continue;

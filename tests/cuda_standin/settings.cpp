@@ -62,6 +62,8 @@ const Settings& settings() {
         read->gpus = read_number("CUDA_STANDIN_GPUS", 1, 0, MAX_GPUS);
         read->gpu_of_device = read_visible_gpus(read->gpus);
         read->memory_bytes = read_number("CUDA_STANDIN_MEMORY_MIB", 81920, 1, 1e6) * MIB;
+        read->others_bytes =
+            read_number("CUDA_STANDIN_OTHERS_MIB", 0, 0, read->memory_bytes / MIB) * MIB;
         read->kernel_ns = read_number("CUDA_STANDIN_KERNEL_NS", 2000, 0, 1e12);
         read->flop_per_ns = read_number("CUDA_STANDIN_FLOP_PER_NS", 50000, 1e-3, 1e12);
         read->queue_depth = read_number("CUDA_STANDIN_QUEUE_DEPTH", 1024, 1, 1e9);

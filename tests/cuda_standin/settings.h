@@ -25,6 +25,7 @@ struct Settings {
     // CUDA numbers only the visible GPUs, as "devices". This gives each device's index in NVML.
     std::vector<int> gpu_of_device;
     size_t memory_bytes;
+    size_t others_bytes;  // what another process holds of each GPU
     Nanoseconds kernel_ns;
     double flop_per_ns;
     size_t queue_depth;

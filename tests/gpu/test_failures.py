@@ -102,42 +102,6 @@ def test_a_host_that_waits_for_the_steps_it_has_queued_is_not_stuck(box, gpu):
     assert "hang" not in seen and box.report()["steps"] == 141
 
 
-@pytest.mark.parametrize(
-    ("keeping", "name"),
-    [("outputs.append(output)", "outputs"), ("recorder.note(step, output)", "recorder.by_step")],
-)
-def test_running_out_of_memory_names_what_kept_it(box, gpu, keeping, name):
-    script = f"""
-        class Recorder:
-            def __init__(self): self.by_step = {{}}
-            def note(self, step, output):
-                self.by_step[step] = {{"output": output}}  # recorder.by_step
-        def main():
-            torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.mem_get_info()[1])
-            training, outputs, recorder = Training(ms=3), [], Recorder()
-            for step, _ in enumerate(loader(1000)):
-                output = training.step() + torch.empty(16 << 20, device="cuda")
-                {keeping}  # outputs
-        main()
-    """
-    result = box.fork(script, prelude=START)
-    assert result.returncode == 1 and "OutOfMemoryError" in result.stderr
-    first = box.report()["findings"][0]
-    assert (first["kind"], first["line"]) == ("out_of_memory", box.line(f"# {name}"))
-    assert f"`{name}` holds" in first["summary"]
-
-
-def test_one_request_that_is_too_large_blames_its_own_line(box, gpu):
-    script = """
-        training = Training(ms=3)
-        for _ in loader(5): training.step()
-        torch.empty(1 << 40, device="cuda")  # here
-    """
-    box.fork(script, prelude=START)
-    [found] = box.report()["findings"]
-    assert (found["kind"], found["line"]) == ("out_of_memory", box.line("# here"))
-
-
 def test_a_device_side_assert_is_the_scripts_own_error(box, gpu):
     script = """
         training = Training(ms=3)

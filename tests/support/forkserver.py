@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -12,6 +13,9 @@ import torch
 import torch._dynamo  # every optimizer imports it
 
 PATIENCE_S = int(os.environ.get("FORKSERVER_PATIENCE_S", 140))
+
+for name in os.environ.get("FORKSERVER_IMPORTS", "").split():
+    importlib.import_module(name)
 
 torch.set_num_threads(1)
 atexit.register(gc.freeze)  # runs last, and spares each exit a walk through all of torch

@@ -21,6 +21,7 @@ CUDA_LIBRARY, NVML_LIBRARY = "libcuda.so.1", "libnvidia-ml.so.1"
 DEFAULTS = {
     "gpus": 1,
     "memory_mib": 81920,
+    "others_mib": 0,
     "kernel_ns": 2000,
     "flop_per_ns": 50000,
     "queue_depth": 1024,

@@ -25,13 +25,25 @@ from gpuwatch.probes.torch import (
     profiler,
 )
 from gpuwatch.probes.torch.line_trace import observer as line_trace
+from gpuwatch.probes.torch.memory import failure
+from gpuwatch.probes.torch.numerics import probe as numerics
 from gpuwatch.records.structs import End
 from gpuwatch.sampling.stacks import switching
 from gpuwatch.session import ending, signals
 from gpuwatch.session.session import Session
 from gpuwatch.trackers import listing
 
-_TORCH_PROBES: Final = (loader, forward, backward, peers, optimizer, graphs, profiler, line_trace)
+_TORCH_PROBES: Final = (
+    loader,
+    forward,
+    backward,
+    peers,
+    optimizer,
+    graphs,
+    profiler,
+    line_trace,
+    numerics,
+)
 
 
 def start() -> Session:
@@ -56,6 +68,7 @@ def _hook_torch(session: Session, torch: Any) -> None:
     guard.meet_compiler(torch)
     for probe in _TORCH_PROBES:
         probe.install(session, torch)
+    session.explain_end = partial(failure.explain_end, session)
 
 
 class _StandIn:

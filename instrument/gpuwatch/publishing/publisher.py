@@ -51,6 +51,8 @@ class Publisher:
         self.saves_each_task = False
         # Each is called on the publishing thread, with the records of each frame.
         self.listeners: list[Callable[[list[AnyRecord]], None]] = []
+        # Each gives records for the frame. It is told the time, and whether the frame is the last.
+        self.sources: list[Callable[[int, bool], list[AnyRecord] | None]] = []
         self.forwards: list[Callable[[int, bytes], None]] = []  # These get the frame encoded.
         # Before each frame, this says who we are now. It is told whether the script has finished.
         self.start_for: Callable[[Progress, bool, Publisher], Start] = lambda *_: start
@@ -241,6 +243,8 @@ class Publisher:
             self._move(start)
             records.insert(0, start)
         records += steps
+        for source in self.sources:
+            records += source(progress.t_ns, end is not None) or []
         if values := self._scalars.take():
             records.append(Scalars(progress.t_ns, progress.steps, values))
         records += self.profile.records(progress.t_ns)

@@ -11,8 +11,11 @@ import msgspec
 from gpuwatch.records.base import Part, Record
 from gpuwatch.records.counting import Counting
 from gpuwatch.records.goals import Goal
+from gpuwatch.records.incidents import Checkpoint, Incident
 from gpuwatch.records.loading import Loading
+from gpuwatch.records.memory import Holder, MemoryUse, OutOfMemory
 from gpuwatch.records.modules import Modules
+from gpuwatch.records.numerics import Divergence, NonFinite
 from gpuwatch.records.places import Place as Place
 from gpuwatch.records.profiles import Capture
 from gpuwatch.records.traced_steps import TracedStep
@@ -99,27 +102,13 @@ class Steps(Record, tag=3, frozen=True):
     worker_start_ns: list[int] = []
 
 
-class Holder(Part, frozen=True):
-    """A container of tensors on a device, by the name of the variable that leads to it."""
-
-    name: str
-    size_bytes: int
-    tensors: int
-    added_at: Place | None
-
-
-class OutOfMemory(Part, frozen=True):
-    allocated_bytes: int
-    asked_at: Place | None
-    holders: list[Holder]  # largest first
-
-
 class End(Record, tag=4, frozen=True):
     state: RunState
     error: str | None = None
     traceback: str | None = None
     out_of_memory: OutOfMemory | None = None
     exit_code_follows: bool = False  # in a file beside the journal, and it may overrule `state`
+    shared_by: list[Holder] = []  # what kept workers' tensors, if descriptors or /dev/shm ran out
 
 
 class Environment(Record, tag=5, frozen=True):
@@ -192,6 +181,10 @@ class JobSample(Record, tag=11, frozen=True):
     workers_memory_t_ns: int | None = None  # it is costly to read, so it may be older than the rest
     read_bytes_per_s: Reading | None = None  # from storage, and not from the page cache
     physical_cores: int | None = None  # under `cores_allowed`, which may be hyperthreads
+    descriptors: int | None = None
+    most_descriptors: int | None = None
+    threads: int | None = None
+    most_threads: int | None = None
 
 
 class Cgroup(Record, tag=12, frozen=True):
@@ -258,6 +251,7 @@ class AllocatorSample(Record, tag=14, frozen=True):
     allocated_bytes: int
     reserved_bytes: int
     peak_bytes: int
+    retries: int | None = None  # how often the cache has been emptied to make room
 
 
 # What a sampled stack was doing, by torch's own functions in it: running a module, fetching from a
@@ -392,6 +386,11 @@ AnyRecord = (
     | Trial
     | TrialResumed
     | Modules
+    | MemoryUse
+    | NonFinite
+    | Divergence
+    | Incident
+    | Checkpoint
 )
 
 

@@ -14,13 +14,14 @@ from types import FrameType
 from typing import Any, Final
 
 from gpuwatch.descriptors import libc
-from gpuwatch.records import paths, redaction
+from gpuwatch.records import paths, redaction, tracebacks
 from gpuwatch.records.structs import End, clean_text
 from gpuwatch.session import environment
 
 _TRACEBACK_CHARACTERS: Final = 16_000
+_MOST_FRAMES: Final = 48
+_LONGEST_LINE: Final = 2000
 _MOST_START_UP_EVENTS: Final = 100_000  # A program that embeds Python may have no script.
-_PACKAGE: Final = str(Path(__file__).parents[1]) + os.sep
 
 
 class UnseenExit(SystemExit):
@@ -32,7 +33,7 @@ class ExitWatch:
     outermost frame shows whether it ran to its end, and if not, the last request to exit counts."""
 
     def __init__(self) -> None:
-        self._earlier_exception = _uncaught_exception()
+        self._earlier_exception = uncaught_exception()
         self._printed: BaseException | None = None  # multiprocessing catches and prints this.
         self._request: tuple[SystemExit, int] | None = None  # The number is the steps so far.
         self._outermost: FrameType | None = None
@@ -90,7 +91,7 @@ class ExitWatch:
                     return sys.exc_info()[1]
                 if "code" in frame.f_locals:  # It is about to hand this to os._exit().
                     return SystemExit(frame.f_locals["code"])
-        if (error := _uncaught_exception()) is not self._earlier_exception:
+        if (error := uncaught_exception()) is not self._earlier_exception:
             return error
         if outermost is not None and _has_returned(outermost):
             return None
@@ -103,7 +104,7 @@ def _has_returned(frame: FrameType) -> bool:
     return "RETURN_" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
-def _uncaught_exception() -> BaseException | None:
+def uncaught_exception() -> BaseException | None:
     """Returns what the interpreter has kept, whoever has replaced `sys.excepthook`."""
     is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
     return None if is_interactive else getattr(sys, "last_value", None)
@@ -134,14 +135,23 @@ def describe(error: BaseException | None) -> End:
 
 def describe_abrupt_exit(status: int) -> End:
     """Returns an end with the caller's stack, since other ranks may now wait for this one."""
-    frames = [frame for frame in traceback.extract_stack() if _PACKAGE not in frame.filename]
-    stack = _clean("".join(["Stack (most recent call last):\n", *traceback.format_list(frames)]))
+    stack = _clean("".join(["Stack (most recent call last):\n", *traceback.format_stack()]))
     if status & 0xFF == 0:
         return End("finished", None, stack)
     return End("killed", f"ended by os._exit({status})", stack)
 
 
 def _clean(text: str) -> str:
-    # The last cut comes after the redaction, since a secret that is cut in two is not recognised.
-    redacted = redaction.redact_text(text[-2 * _TRACEBACK_CHARACTERS :], environment.secrets())
-    return clean_text(redacted[-_TRACEBACK_CHARACTERS:].strip(), _TRACEBACK_CHARACTERS)
+    """Takes out secrets and our own frames. A long text loses whole frames, and then its middle."""
+    # The cuts come after the redaction, since a secret that is cut in two is not recognised.
+    text = redaction.redact_text(
+        _without_middle(text, 64 * _TRACEBACK_CHARACTERS), environment.secrets()
+    )
+    lines = tracebacks.shortened(text, _MOST_FRAMES).strip().splitlines()
+    text = "\n".join(_without_middle(line, _LONGEST_LINE) for line in lines)
+    return clean_text(_without_middle(text, _TRACEBACK_CHARACTERS), _TRACEBACK_CHARACTERS)
+
+
+def _without_middle(text: str, most: int) -> str:
+    half = most // 2 - 2
+    return text if len(text) <= most else f"{text[:half]} … {text[-half:]}"

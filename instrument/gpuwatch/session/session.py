@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections import deque
+from collections.abc import Callable
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
@@ -24,7 +25,7 @@ from gpuwatch.records.structs import (
     clean_text,
 )
 from gpuwatch.sampling.stacks.capture import stack_of
-from gpuwatch.session import ending, environment, holders, identity, pools, room
+from gpuwatch.session import ending, environment, identity, pools, room
 from gpuwatch.session.signals import SignalNotes
 from gpuwatch.threads import Flag, Thread
 from gpuwatch.timeline.device_clock import DeviceClock
@@ -55,6 +56,8 @@ class Session:
     def __init__(self, collections: deque[int]) -> None:
         self.choices = settings.Choices()
         self.fast_path = FastPath()
+        # The torch probes set this. It adds what the error's frames show, or gives None.
+        self.explain_end: Callable[[End, BaseException | None], End | None] = lambda *_: None
         self._collections = collections
         # A forked child must not finalise its parent's sockets, CUDA events or profiler.
         self._inherited: list[dict[str, Any]] = []
@@ -246,11 +249,7 @@ class Session:
         if isinstance(self.phases.clock, DeviceClock):
             self.phases.clock.finish()
         end = ending.describe(error)
-        try:
-            end = replace(end, out_of_memory=holders.describe(error))
-        except Exception as failure:  # noqa: BLE001 - the end itself must still be recorded
-            self.turn_off("the search for what held memory", failure)
-        self._close(end)
+        self._close(self.explain_end(end, error) or end)
 
     def finish_abruptly(self, end: End) -> None:
         """Ends the run before `os._exit` or `exec`. It touches no device, which may have hung."""

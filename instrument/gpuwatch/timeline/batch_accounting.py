@@ -43,6 +43,7 @@ class Pass:
         self.starts_workers = starts_workers
         self.batches: deque[Size] = deque(maxlen=_MAX_QUEUED_BATCHES)
         self.watcher: weakref.ref[Any] | None = None  # of its iterator
+        self.iterator_id: int | None = None
         self.array_class: type | None = None  # set if a batch's size is that of its first array
         self.fetches = 0
         self.in_background = False
@@ -139,6 +140,20 @@ class BatchAccounting:
     @property
     def has_gone_quiet(self) -> bool:
         return self._unfed_steps >= _UNFED_AFTER_THE_PASS
+
+    def last_taken(self) -> tuple[Pass | None, int]:
+        """Returns the pass and number of the batch that this step took last, if that is sure."""
+        if (source := self._latest) is None or not self._fed_this_step:
+            return None, 0
+        if not source.takes_newest:
+            return source, source.fetches - len(source.batches) - 1
+        is_sure = source.taken_this_step >= source.fetched_this_step
+        return source if is_sure else None, source.fetches - 1
+
+    def latest_size(self) -> int | None:
+        """Returns the batch size of the loader that was last begun."""
+        loaders = [source.loader for source in list(self._passes) if source.loader is not None]
+        return loaders[-1].batch_size if loaders else None
 
     def add(self, source: Pass, size: Size) -> None:
         """Queues a batch. It is safe on any thread."""

@@ -101,6 +101,17 @@ class Detector:
         """Returns the training thread's slot, and when it last moved. It is safe on any thread."""
         return self.fast_path.position() or (self.phases.slot, self.phases.moved_ns)
 
+    @property
+    def is_in_backward(self) -> bool:
+        """Unlike `in_backward`, it is true on the fast path too."""
+        return self.in_backward or self.fast_path.is_in_backward
+
+    def batch_in_use(self) -> tuple[Pass | None, int]:
+        """Returns the pass that the last backward pass took from, and its batch's number from 0."""
+        if (source := self.fast_path.pass_in_use()) is not None:
+            return source, source.fetches
+        return self.batches.last_taken()
+
     def _adopt_thread(self) -> None:
         self.thread = get_ident()
         self.native_thread = threading.get_native_id()

@@ -98,6 +98,8 @@ class FastPath:
         """The wrappers hold this object, so it outlives the detector that a forked child drops."""
         self._detector, self._counter, self._ledger = detector, detector.counter, detector.ledger
         self._phases, self._clock_ns = detector.phases, detector.clock_ns
+        self.before_backward: Callable[[Any], object] = len  # It is given the pass's roots.
+        self.is_on_gpu = False  # The probes then want to see each step's call of the model.
         self._enter(Pass(), optimizer=0)
         self._noted, self._not_before_ns = _OFF, 0
 
@@ -139,6 +141,14 @@ class FastPath:
         if (noted := self._noted) is _OFF:
             return None
         return _SLOTS.get(noted, GAP), max(*self._stamps(), self._ledger.last_ns)
+
+    @property
+    def is_in_backward(self) -> bool:
+        return self._noted is _IN_BACKWARD
+
+    def pass_in_use(self) -> Pass | None:
+        """Returns the pass whose batch has been noted, and is not yet among its fetches."""
+        return None if self._noted in (_OFF, _BEFORE_FETCH) else self._pass
 
     def _stamps(self) -> tuple[int, ...]:
         return (
@@ -209,6 +219,7 @@ class FastPath:
                 # Without that option, this is `autograd.grad`.
                 if get_ident() != self._thread or not options.get("accumulate_grad"):
                     return plain(*arguments, **options)
+                self.before_backward(arguments[0])
                 model_call, clock_ns = self.model_call, self._clock_ns
                 self._backward_ns, self._noted = clock_ns(), _IN_BACKWARD
                 model_call.is_awaited = False

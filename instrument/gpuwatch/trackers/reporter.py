@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import threading
 import time
 from collections import Counter, deque
@@ -12,11 +13,13 @@ from gpuwatch.probes.guard import guarded
 from gpuwatch.records import figures
 from gpuwatch.records.figures import PREFIX, TOTAL, Counts, Figures, Work, under
 from gpuwatch.records.profiles import Capture
-from gpuwatch.records.structs import SOCKET, AnyRecord, Progress, Start, Steps
+from gpuwatch.records.structs import SOCKET, AnyRecord, End, Progress, Start, Steps
+from gpuwatch.session import ending
 from gpuwatch.session.session import Session
 from gpuwatch.threads import start_daemon
 from gpuwatch.trackers.hangs import HangWatch
 from gpuwatch.trackers.script_run import ScriptRun
+from gpuwatch.trackers.troubles import TroubleWatch
 
 if TYPE_CHECKING:
     from gpuwatch.publishing.publisher import Publisher
@@ -60,6 +63,8 @@ class Reporter(Generic[RunT]):
         self._readings: dict[str, tuple[int, float]] = {}
         self._declared: set[str] = set()
         self._hangs = HangWatch(self._counts_before[0], SOCKET not in session.off)
+        self._troubles = TroubleWatch()
+        self._end: End | None = None  # if the script is dying as it closes the run
         self._attach()
         self._thread = start_daemon(run.title, self._follow_guarded)
         # Exit hooks run last to first, and the tracker has registered its own by now.
@@ -83,6 +88,8 @@ class Reporter(Generic[RunT]):
             return
         atexit.unregister(self._at_exit)
         self._attach()
+        if (error := sys.exc_info()[1] or ending.uncaught_exception()) is not None:
+            self._end = ending.describe(error)
         self._is_closed = True
         self._has_news.set()
         self._thread.join(_CLOSE_TIMEOUT_S)
@@ -127,13 +134,22 @@ class Reporter(Generic[RunT]):
                     next_summary = time.monotonic() + _SUMMARY_PERIOD_S
                 if alert := self._hangs.new_alert():
                     self.run.alert(*alert)
+                self._alert_of_troubles()
             self._wait(_LOOK_PERIOD_S)
         if self._publisher is not None and self.run.is_wanted():
             self._summarise()  # The counts go first, in case there is no time for the last rates.
+            self._read_frames()
+            if self._end is not None and self._end.state == "failed":
+                self.run.alert(*self._troubles.of_death(self._end))
             if not next_poll:
                 self.run.poll()
             self._read_last_frame(self._publisher)
             self._summarise()
+            self._alert_of_troubles()
+
+    def _alert_of_troubles(self) -> None:
+        for alert in self._troubles.new_alerts():
+            self.run.alert(*alert)
 
     def _wait(self, seconds: float) -> None:
         self._has_news.wait(seconds)
@@ -153,6 +169,7 @@ class Reporter(Generic[RunT]):
             work = self._latest.work
             for record in self._frames.popleft():
                 self._hangs.add(record)
+                self._troubles.add(record)
                 if isinstance(record, Start):
                     self._scope = figures.scope(record.rank, record.world_size)
                 elif isinstance(record, Steps):

@@ -24,7 +24,7 @@ class ScriptRun(ABC):
         """Takes totals, which replace earlier ones of the same names."""
 
     def alert(self, title: str, text: str) -> None:
-        """Takes the news of a hang, once for each."""
+        """Takes the news of a hang, a death or other trouble, once for each."""
 
     def declare(self, key: str) -> None:
         """Hears of each figure once, before a row has it."""

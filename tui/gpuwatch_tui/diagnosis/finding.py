@@ -39,6 +39,8 @@ class Finding:
     saved_s: float | None = None  # This is what the advice buys, where that is not `lost_s`.
     is_forecast: bool = False  # The gain is what is expected, and no bound.
     urgent: bool = False
+    is_fatal: bool = False  # The job has died of it.
+    step: int | None = None  # where it began, from 1
     names_rank: bool = False  # Its summary already says which rank it is about.
     module: str | None = None  # as in `named_modules()`
     # Its loss is at these files and lines, so no other finding may blame one of them.

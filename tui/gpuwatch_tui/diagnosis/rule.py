@@ -73,7 +73,9 @@ class Rule:
 
     def labelled(self, finding: Finding) -> Finding:
         severity = self.severity if finding.urgent else Severity.ADVICE
-        return replace(finding, kind=self.kind, severity=severity)
+        return replace(
+            finding, kind=self.kind, severity=Severity.DEATH if finding.is_fatal else severity
+        )
 
 
 def rule(kind: str, **fields: Any) -> Callable[[RuleCheck], Rule]:

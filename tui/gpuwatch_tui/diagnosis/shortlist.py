@@ -32,6 +32,11 @@ def among(windows: list[Window]) -> list[Window]:
     return list(dict.fromkeys(chosen))
 
 
+def _earliness_of_death(window: Window) -> float:
+    has_failed = window.process.end is not None and window.process.end.state == "failed"
+    return 1 / (1 + window.process.ending().unix_s) if has_failed else 0
+
+
 def _exposed_ns(window: Window) -> float:
     first, last = window.first.exposed_ns or {}, window.last.exposed_ns or {}
     return sum(last.values()) - sum(first.values())
@@ -51,6 +56,8 @@ _SIGNS: Final[tuple[Callable[[Window], float], ...]] = (
     lambda window: window.process.overdue_s if window.process.state == "running" else 0,
     lambda window: window.last.quiet_ns if window.process.state == "running" else 0,
     lambda window: window.last.quiet_ns if window.last.activity != "communication" else 0,
+    _earliness_of_death,
+    lambda window: window.process.troubles.non_finite(window.end_ns) is not None,
     _exposed_ns,
     _queued_ns,
     _memory_bytes,

@@ -21,6 +21,7 @@ class Event(NamedTuple):
     duration_ns: int
     cause: str
     step_ns: int
+    detail: str = ""  # of an incident, which takes no time
 
 
 class _Tally(NamedTuple):

@@ -19,6 +19,7 @@ from gpuwatch_tui.model.profiles import Profile
 from gpuwatch_tui.model.series import Series
 from gpuwatch_tui.model.steps import StepHistory
 from gpuwatch_tui.model.trials import TrialHistory, TrialSpan
+from gpuwatch_tui.model.troubles import TroubleRecord, Troubles
 from gpuwatch_tui.model.updates import Liveness
 
 # A process on another machine can only be judged by its silence.
@@ -51,6 +52,7 @@ class Process:
         self.off: dict[str, str] = {}
         self.sites: dict[int, structs.Site] = {}
         self.steps = StepHistory()
+        self.troubles = Troubles()
         self._trials = TrialHistory()
         self.progress: Series[structs.Progress] = Series()
         self.host: Series[structs.HostSample] = Series()
@@ -104,6 +106,7 @@ class Process:
         elif self.stream.restarts > len(self.endings):
             self.endings.append(self.ending(is_over=True))
             self.end, self.liveness, self.off = None, Liveness(), {}
+            self.troubles.restarted(self.t_ns)
         self.start, self.rank = start, start.rank
 
     def _share_memory(self, start: structs.Start) -> None:
@@ -157,6 +160,8 @@ class Process:
                 self._add_capture(record)
             case Modules() if self._thinning == 1:  # Among many ranks, rank 0 stands for the job.
                 self.modules = ModuleTrees(record)
+            case _ if isinstance(record, TroubleRecord):
+                self.troubles.add(record)
 
     def _add_capture(self, capture: Capture) -> None:
         self.captures[capture.ticket] = capture

@@ -1,10 +1,13 @@
 """All that a source can tell a run. `Run.apply` takes these, and nothing else changes a run."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from gpuwatch.records.frames import Frame
 from gpuwatch.records.profiles import Capture
+
+KILLED_FOR_MEMORY: Final = "out of memory, most likely: its cgroup has counted such a kill since"
+KILLED_OUTRIGHT: Final = "ended with no chance to say why, as by SIGKILL or os._exit()"
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,27 @@
-"""Runs the user's command on a hang, a death or a GPU fault."""
+"""Runs the user's command on a hang, a death or another urgent finding."""
 
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from gpuwatch_tui.diagnosis.finding import Severity
 from gpuwatch_tui.diagnosis.verdict import Verdict, judge_gpu
 from gpuwatch_tui.model.machine import Machine
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.outputs import objects
+from gpuwatch_tui.outputs import death, objects
 from gpuwatch_tui.outputs.printing import json_text, tell
 
 _TIMEOUT_S = 60
+
+
+class _Lasting(NamedTuple):
+    """A trouble that is told once, though a forecast may come and go."""
+
+    run_id: str
+    kind: str
+    step: int | None
 
 
 class Alerts:
@@ -31,7 +40,7 @@ class Alerts:
                 thread = threading.Thread(target=self._run, args=(json_text(details),), daemon=True)
                 thread.start()
                 self._threads = [*(t for t in self._threads if t.is_alive()), thread]
-        self._raised = set(troubles)
+        self._raised = {key for key in self._raised if isinstance(key, _Lasting)} | set(troubles)
 
     def wait(self) -> None:
         for thread in self._threads:
@@ -63,12 +72,20 @@ def _troubles(
             yield fault.summary, alert(fault.kind, fault.summary, gpu=objects.gpu([sample]))
     for run, verdict in runs:
         heading = objects.run_heading(run)
-        if run.error is not None:
+        if (ending := death.of(run, verdict)) is not None:
             summary = f"{run.name} {run.culprit.state}: {run.error}"
-            yield (run.id, "death"), alert("death", summary, run=heading)
-        for found in verdict.findings if run.state == "running" else ():
+            cause = objects.finding(ending.finding) if ending.finding else None
+            yield (run.id, "death"), alert("death", summary, run=heading, finding=cause)
+        is_running = run.state == "running"
+        for found in verdict.findings:
             details = alert(found.kind, found.summary, run=heading, finding=objects.finding(found))
-            if found.severity is Severity.STANDSTILL:  # Its summary changes as it lasts.
-                yield (run.id, found.kind), details
-            elif found.severity is Severity.FAULT and found.summary not in local_faults:
+            if found.severity is Severity.STANDSTILL and is_running:
+                yield (run.id, found.kind), details  # Its summary changes as it lasts.
+            elif found.severity is Severity.FAULT and found.kind != "gpu_fault":
+                yield _Lasting(run.id, found.kind, found.step), details
+            elif (
+                found.severity is Severity.FAULT
+                and is_running
+                and found.summary not in local_faults
+            ):
                 yield found.summary, details

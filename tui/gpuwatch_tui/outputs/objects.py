@@ -16,7 +16,7 @@ from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.series import mean, mean_over_time
 from gpuwatch_tui.model.steps import StepTimes
 from gpuwatch_tui.model.window import Window, mean_time_s
-from gpuwatch_tui.outputs import modules, phrases, traces, trials
+from gpuwatch_tui.outputs import memory, modules, phrases, traces, trials
 
 Object = dict[str, Any]
 
@@ -34,7 +34,7 @@ def finding(found: Finding) -> Object:
         "speedup_ceiling": found.ceiling,
         **picked(found, "phase", "rank"),
         **picked(found.place, "file", "line"),
-        **picked(found, "call", "module", "evidence"),
+        **picked(found, "call", "module", "step", "evidence"),
         "stacks": [stack(each) for each in found.stacks],
     }
 
@@ -163,6 +163,7 @@ def report(run: Run, verdict: Verdict) -> Object:
         "gpus": [gpu(samples) for samples in recorded_gpus(verdict.windows)],
         "host": host(host_of(lead), recorded_host(verdict.windows)),
         "environment": environment | {"loaders": [asdict(loader) for loader in lead.loaders]},
+        "memory": memory.as_object(run),
         "modules": modules.as_objects(run),
         "module_notes": modules.notes(run),
         "profiles": [traces.as_object(profile) for profile in run.profiles()],

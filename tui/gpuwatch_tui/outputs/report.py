@@ -1,10 +1,12 @@
 """A run explained, as one document for the terminal and the web page."""
 
+import re
 import shlex
 import time
 from collections.abc import Iterator
 from typing import Final
 
+from gpuwatch.records import tracebacks
 from gpuwatch_tui import units
 from gpuwatch_tui.comparison.setups import KINDS, describe
 from gpuwatch_tui.diagnosis.finding import host_of, short_name
@@ -15,6 +17,9 @@ from gpuwatch_tui.model.window import mean_time_s
 from gpuwatch_tui.outputs import (
     all_clear,
     costly_lines,
+    death,
+    incidents,
+    memory,
     modules,
     objects,
     phrases,
@@ -29,7 +34,9 @@ from gpuwatch_tui.outputs.documents.blocks import Bar, Block, Facts, Heading, Ke
 from gpuwatch_tui.outputs.printing import WIDTH, clipped, wrapped
 
 _MOST_FRAMES: Final = 8
-_MOST_TRACEBACK_LINES: Final = 12
+_MOST_TRACEBACK_FRAMES: Final = 6
+_MOST_TRACEBACK_LINES: Final = 48
+_INSTALLED: Final = re.compile(r'File "[^"]*-packages/')
 _MOST_RANKS: Final = 32
 _LONGEST_TEXT: Final = 480
 _MOST_LINES: Final = 12
@@ -44,7 +51,7 @@ def document(run: Run, verdict: Verdict) -> Iterator[Block]:
     for section in (_ending, _findings, _speed, trials.section, _phases, _lines, _ranks):
         yield from section(run, verdict)
     yield from modules.section(run)
-    for section in (_profile, _hardware, _set_up):
+    for section in (incidents.section, memory.section, _profile, _hardware, _set_up):
         yield from section(run, verdict)
 
 
@@ -63,20 +70,27 @@ def lines(run: Run, verdict: Verdict) -> Iterator[str]:
 
 
 def _ending(run: Run, verdict: Verdict) -> Iterator[Block]:
-    if run.error is None:
+    if (ending := death.of(run, verdict)) is None:
         return
-    memory = phrases.last_memory(run.culprit)
-    yield blocks.Answer("bad", clipped(run.error, _LONGEST_TEXT), [memory] if memory else [])
+    evidence = ending.finding.evidence if ending.finding else []
+    yield blocks.Answer("bad", ending.headline, ending.details, evidence)
     if traceback := run.culprit.last_words:
-        last = traceback.splitlines()[-_MOST_TRACEBACK_LINES:]
-        yield blocks.Verbatim("Where it ended", traceback, [clipped(line, 200) for line in last])
+        brief = tracebacks.shortened(traceback, _MOST_TRACEBACK_FRAMES).splitlines()
+        brief = [
+            clipped(_INSTALLED.sub('File "', line), 300) for line in brief if line.strip(" ^~")
+        ]
+        yield blocks.Verbatim(
+            "Where it ended",
+            tracebacks.text_of(tracebacks.entries(traceback)),
+            brief[:_MOST_TRACEBACK_LINES],
+        )
 
 
 def _findings(run: Run, verdict: Verdict) -> Iterator[Block]:
-    if not verdict.findings:
+    if not verdict.findings and run.error is None:
         clear = all_clear.of(verdict, run)
         yield blocks.Answer(_TONES[clear.standing], clear.headline, clear.grounds)
-    for found in verdict.findings:
+    for found in death.other_findings(death.of(run, verdict), verdict):
         tone: blocks.Tone = "bad" if found.urgent else "warning"
         summary, advice = phrases.summary(found, run), phrases.advice(found)
         yield blocks.Answer(tone, summary, [advice], found.evidence)

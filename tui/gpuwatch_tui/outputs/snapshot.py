@@ -8,7 +8,7 @@ from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.machine import Machine, first_ecc_count, troubles, with_ecc_since
 from gpuwatch_tui.model.run import Pace, Run
-from gpuwatch_tui.outputs import all_clear, objects, phrases
+from gpuwatch_tui.outputs import all_clear, death, objects, phrases
 from gpuwatch_tui.outputs.documents import text
 from gpuwatch_tui.outputs.documents.blocks import TableBlock
 from gpuwatch_tui.outputs.printing import WIDTH, clipped, table, wrapped
@@ -88,11 +88,14 @@ def lines(machine: Machine, runs: list[tuple[Run, Verdict]]) -> Iterator[str]:
     for run, verdict in runs:
         yield ""
         yield from wrapped("   ".join(_figures(run)))
-        yield from wrapped(run.error or "", "▲ ")[:3]
-        for finding in verdict.findings:
+        if (ending := death.of(run, verdict)) is not None:
+            yield from wrapped(ending.headline, "▲ ")[:3]
+            for detail in ending.details:
+                yield from wrapped(detail, "  ")
+        for finding in death.other_findings(ending, verdict):
             yield from wrapped(phrases.summary(finding, run), "▲ ")
             yield from wrapped(phrases.advice(finding), "  ")
-        if not verdict.findings:
+        if not verdict.findings and ending is None:
             clear = all_clear.of(verdict, run)
             yield from wrapped(clear.headline)
             for sentence in clear.grounds:
@@ -115,8 +118,8 @@ def one_line(machine: Machine, run: Run | None, verdict: Verdict | None) -> str:
     if run is None or verdict is None:
         host = phrases.host_figures(machine.host.latest) if machine.host.latest else []
         return "   ".join([*parts, *map(" ".join, host), "no job"])
-    if run.error:
-        parts.append(f"▲ {run.error}")
+    if (ending := death.of(run, verdict)) is not None:
+        parts.append(" ".join([f"▲ {ending.headline.rstrip('.')}.", *ending.details[:1]]))
     elif verdict.findings:
         parts.append(f"▲ {phrases.summary(verdict.findings[0], run)}")
     else:

@@ -8,6 +8,8 @@ from typing import Any, Final, NamedTuple
 from gpuwatch.probes import guard
 from gpuwatch.probes.guard import Arguments, Options, guarded, opaque, timed
 from gpuwatch.probes.torch import graphs, inputs, peers, sampled_step, torch_state
+from gpuwatch.probes.torch.memory import gauge
+from gpuwatch.probes.torch.numerics import probe as numerics
 from gpuwatch.probes.torch.sampled_step import SampledStep, TimedPass
 from gpuwatch.probes.torch.step_sampler import StepSampler
 from gpuwatch.session.session import Session
@@ -80,6 +82,10 @@ def _tell_timeline(session: Session, arguments: Arguments, options: Options) -> 
     if torch_state.work_begins(session, roots):
         session.state(StepSampler).start(session)
         detector.has_peers |= bool(peers.has_peers(session))
+    gauge.backward_begins(session, roots)
+    # Beside an optimizer, `autograd.grad` may be of anything.
+    if options.get("accumulate_grad") or not session.counter.has_updated:
+        numerics.backward_begins(session, roots)
     if detector.has_peers:
         return _Running(True, is_functional, peers.expect_final_wait(session, roots))
     return _FUNCTIONAL if is_functional else _USUAL
@@ -117,3 +123,4 @@ def _ended(
         _nodes_timed(session, step, timed_pass)
     if running.is_outermost:
         session.detector.backward_ended(raised is None, running.is_functional)
+        gauge.backward_ended(session)

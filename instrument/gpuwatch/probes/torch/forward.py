@@ -13,7 +13,7 @@ from typing import Any, Final
 
 from gpuwatch.probes import guard
 from gpuwatch.probes.guard import Arguments, Options, guarded, uncompiled
-from gpuwatch.probes.torch import inputs, model_calls, sampled_step
+from gpuwatch.probes.torch import inputs, model_calls, model_inputs, sampled_step
 from gpuwatch.probes.torch.module_times import ModuleTimes
 from gpuwatch.probes.torch.sampled_step import SampledStep
 from gpuwatch.probes.torch.step_sampler import StepSampler
@@ -151,7 +151,7 @@ def _handler(session: Session, torch: Any, router: _Router) -> _Began:
     # Under `torch.jit.trace`, a shape that we read would become part of the graph.
     grad_enabled, is_jit_tracing = torch.is_grad_enabled, torch._C._is_tracing
     takes_forward, is_being_traced = session.fast_path.takes_forward, guard.is_being_traced
-    model_call = session.fast_path.model_call
+    fast_path, model_call = session.fast_path, session.fast_path.model_call
     inference_ended = functools.partial(_inference_ended, session)
 
     @uncompiled
@@ -165,6 +165,8 @@ def _handler(session: Session, torch: Any, router: _Router) -> _Began:
         if model_call.is_awaited and is_model:
             with_grad = grad_enabled()
             if with_grad and parts.get("training") and takes_forward(id(module)):
+                if fast_path.is_on_gpu:
+                    model_inputs.called(session, module, True, args, kwargs, is_quick=True)
                 return None  # On the fast path a loader counts the batch, and no step is sampled.
             if not is_jit_tracing() and _called(session, module, with_grad, args, kwargs):
                 ended = inference_ended
@@ -187,6 +189,9 @@ def _called(
     if session.counter.steps < _LOCATE_EVERY_STEPS:  # A job may never run a backward pass.
         session.state(StepSampler).start(session)
     is_inference = model_calls.called(session, module, with_grad, args, kwargs)
+    if session.publisher is not None and session.detector.sees_calls():
+        trains = with_grad and module.training
+        model_inputs.called(session, module, trains, args, kwargs, is_quick=False)
     only_infers = phases.life is INFERRING
     is_due = session.counter.steps % _LOCATE_EVERY_STEPS < 2 and (
         only_infers or not phases.sees_fetches

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from gpuwatch.probes import guard, proxies
 from gpuwatch.probes.guard import Arguments, Options, guarded, opaque, timed
-from gpuwatch.probes.torch import shared_batches
+from gpuwatch.probes.torch import drawn_indices, shared_batches
 from gpuwatch.probes.torch.loader_traits import measure_batch, traits_of
 from gpuwatch.records.structs import Loader, clean_text
 from gpuwatch.sampling.loaders import PassCosts
@@ -68,6 +68,7 @@ class _Passes(dict[int, _Pass]):
             earlier.costs.is_replaced = True
         if source.costs is not None:
             source.costs.iterator = weakref.ref(iterator)
+        source.iterator_id = id(iterator)
         self[id(iterator)] = source
         return source
 
@@ -80,6 +81,7 @@ def install(session: Session, torch: Any) -> None:
     module = torch.utils.data.dataloader
     time_passes(session, module.DataLoader)
     _time_fetches(session, module._BaseDataLoaderIter)
+    drawn_indices.install(module)
 
 
 def install_sources(session: Session) -> None:
@@ -113,6 +115,7 @@ def _pass_began(
     if outer is not None and outer.loader is None:  # It is a pipeline around this loader.
         outer.loader, outer.starts_workers = source.loader, source.starts_workers
     if publisher is not None and (settings := source.loader) is not None:
+        drawn_indices.make_room_for(settings)
         traits = publisher.loaders.traits.get(settings) or traits_of(loader)
         served = outer if outer is not None and outer.loader == settings else source
         source.costs = publisher.loaders.begin_pass(served, settings, traits, loader)

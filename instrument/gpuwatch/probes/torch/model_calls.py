@@ -6,6 +6,7 @@ from typing import Any, Final, NamedTuple
 
 from gpuwatch.probes.guard import Arguments, Options
 from gpuwatch.probes.torch import torch_state
+from gpuwatch.probes.torch.known_models import Known, weights_of
 from gpuwatch.session import identity
 from gpuwatch.session.session import Session
 from gpuwatch.timeline.states import (
@@ -28,7 +29,6 @@ class _Models:
 
     def __init__(self) -> None:
         self.trained: dict[int, _Trained] = {}
-        self.optimizers: dict[int, weakref.ref[Any]] = {}
         self.last_inferred: weakref.ref[Any] | None = None
 
 
@@ -76,24 +76,21 @@ def _describe(given: Arguments) -> tuple[int | None, Input]:
 
 def first_update(session: Session, optimizer: Any) -> None:
     """Tells the timeline whether a new optimizer trains any of the weights trained so far."""
-    models, steps = session.state(_Models), session.counter.steps
+    models, known, steps = session.state(_Models), session.state(Known), session.counter.steps
     has_other_weights = False
     if steps and session.phases.life is TRAINING:
         torch = sys.modules["torch"]
-        earlier = {id(w) for known in list(models.optimizers.values()) for w in _weights(known())}
+        updated = session.detector.trials.trial_of
+        others = [each for each in known.optimizers() if id(each) in updated]
+        earlier = {id(weight) for each in others for weight in weights_of(each)}
         for trained in list(models.trained.values()):
             if trained.steps_before < steps and (model := trained.model()) is not None:
                 earlier.update(map(id, torch.nn.Module.parameters(model)))
         with torch._C.DisableTorchFunction():
-            own = [id(weight) for weight in _weights(optimizer) if weight.requires_grad]
+            own = [id(weight) for weight in weights_of(optimizer) if weight.requires_grad]
         has_other_weights = bool(own) and earlier.isdisjoint(own)
-    _keep(models.optimizers, id(optimizer), weakref.ref(optimizer))
+    known.add_optimizer(optimizer)
     session.detector.trials.first_update(id(optimizer), has_other_weights)
-
-
-def _weights(optimizer: Any) -> list[Any]:
-    groups = getattr(optimizer, "param_groups", ())
-    return [weight for group in groups for weight in group["params"]]
 
 
 def _keep(latest: dict[int, Any], key: int, value: object) -> None:

@@ -16,6 +16,9 @@ from typing import Any, Final
 from gpuwatch.probes import guard
 from gpuwatch.probes.guard import Arguments, Options, guarded, opaque, timed, uncompiled
 from gpuwatch.probes.torch import graphs, model_calls
+from gpuwatch.probes.torch.known_models import Known
+from gpuwatch.probes.torch.memory import gauge
+from gpuwatch.probes.torch.numerics import probe as numerics
 from gpuwatch.sampling.stacks.capture import stack_of
 from gpuwatch.sampling.stacks.sites import UNCOUNTED
 from gpuwatch.session.session import Session
@@ -69,6 +72,8 @@ def _made(session: Session, optimizer: Any) -> None:
     if not vars(optimizer).get("param_groups"):
         guard.wake(session)
     session.detector.optimizer_made(id(optimizer))
+    session.state(Known).add_optimizer(optimizer)
+    numerics.optimizer_made(session, id(optimizer))
 
 
 def _wrap_step(session: Session, kind: Any) -> None:
@@ -145,6 +150,7 @@ def timed_update(
         if session.detector.update_began():
             if not key and optimizer not in session.detector.trials.trial_of:
                 model_calls.first_update(session, arguments[0])
+            gauge.update_begins(session)
             return optimizer
         if (graph := graphs.being_captured(session)) is not None:
             graph.note_update(optimizer)
@@ -170,4 +176,8 @@ def _only_fills_its_state() -> bool:
 
 
 def _ended(session: Session, optimizer: int, loss: Any, raised: BaseException | None) -> None:
+    steps = session.counter.steps
     session.detector.update_ended(optimizer, raised is None)
+    if raised is None:
+        numerics.update_ended(session, optimizer, session.counter.steps > steps)
+        gauge.update_ended(session)

@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from gpuwatch.probes import guard
 from gpuwatch.probes.guard import Arguments, Options, guarded, opaque, timed, uncompiled
-from gpuwatch.probes.torch import transfers
+from gpuwatch.probes.torch import checkpoints, transfers
 from gpuwatch.session.session import Session
 
 CHECKPOINT_PROBE: Final = "the checkpoint probe"
@@ -21,6 +21,7 @@ SAVERS: Final = {
         "_legacy_save",
         "_open_zipfile_writer_file.__init__",  # to empty a large file is slow, as is to close one
         "_open_zipfile_writer_file.__exit__",
+        "_open_zipfile_writer_buffer.__exit__",
     ),
     "torch.distributed.checkpoint.state_dict_saver": (
         "_stateful_to_state_dict",
@@ -38,7 +39,10 @@ def install_savers(session: Session, module: Any) -> None:
         owner = getattr(module, class_name, None) if class_name else module
         if owner is not None and hasattr(owner, name):  # each release has some of them
             began = _old_format_began if name == "_legacy_save" else _saving_began
-            save = timed(session, CHECKPOINT_PROBE, getattr(owner, name), began, guard.end_span)
+            save = getattr(owner, name)
+            if (path_of := checkpoints.WRITERS.get(path)) is not None:
+                save = checkpoints.noting(session, save, path_of)
+            save = timed(session, CHECKPOINT_PROBE, save, began, guard.end_span)
             setattr(owner, name, opaque(save))
 
 

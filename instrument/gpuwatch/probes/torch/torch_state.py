@@ -9,6 +9,7 @@ from gpuwatch.probes import guard
 from gpuwatch.probes.guard import guarded
 from gpuwatch.probes.torch import transfers
 from gpuwatch.probes.torch.cuda_device import CudaDevice
+from gpuwatch.probes.torch.memory import allocator
 from gpuwatch.records.structs import AllocatorSample, TorchSettings
 from gpuwatch.sampling.stacks.capture import stack_of
 from gpuwatch.sampling.stacks.sites import note_loop
@@ -82,7 +83,7 @@ def _look_at_device(session: Session, state: TorchState, where: Any) -> None:
         state.device.note_other_devices()
         if session.publisher is not None:
             session.publisher.profile.training_stack.note_bystanders()
-        _look_at_allocator(session, torch.cuda, state.device.index)
+        _look_at_allocator(session, state.device.index)
 
 
 def _index_of(where: Any) -> int | None:
@@ -108,10 +109,8 @@ def _time_on_device(session: Session, torch: Any, index: int) -> CudaDevice:
 
 
 @guarded("the allocator probe", is_timing=False)
-def _look_at_allocator(session: Session, cuda: Any, index: int) -> None:
-    if stats := cuda.memory_stats_as_nested_dict(index):
-        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-        t_ns = session.detector.now_ns()
-        session.emit(
-            AllocatorSample(t_ns, allocated["current"], reserved["current"], allocated["peak"])
-        )
+def _look_at_allocator(session: Session, index: int) -> None:
+    now = allocator.allocated(index)
+    if now.reserved_bytes:
+        sizes = now.now_bytes, now.reserved_bytes, now.peak_bytes
+        session.emit(AllocatorSample(session.detector.now_ns(), *sizes, now.retries))

@@ -60,6 +60,14 @@ class CgroupReader:
         return max(0, used - cache), limit
 
 
+def most_tasks(proc: Path = Path("/proc/self")) -> int | None:
+    """Returns how many threads and processes the job may have in all."""
+    folders = _controller_folders(proc)
+    limits = [_number(folder, "pids.max") for folder in folders.get("pids", folders.get("", []))]
+    limits.append(_number(Path("/proc/sys/kernel"), "pid_max"))
+    return min(filter(None, limits), default=None)
+
+
 def oom_kills(file: Path) -> int | None:
     return kernel.counter(kernel.head_or_empty(file), b"oom_kill")
 

@@ -1,6 +1,7 @@
 """CPU, memory and disk of this process together with its workers."""
 
 import os
+import resource
 import time
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Final, NamedTuple
 
 from gpuwatch.records.structs import JobSample
 from gpuwatch.sampling.host import kernel
+from gpuwatch.sampling.host.cgroup import most_tasks
 from gpuwatch.sampling.host.processes import child_pids, queued_ns
 from gpuwatch.sampling.host.rates import Rates, optional
 
@@ -31,6 +33,8 @@ class JobReader:
         self._rates = Rates()
         self._private = PrivateMemory(pause)
         self._siblings: dict[int, bytes | None] = {}  # for each CPU, those that share its core
+        limits = _limit(resource.RLIMIT_NPROC), most_tasks()
+        self._most_threads = min(filter(None, limits), default=None)
 
     def read(self, t_ns: int, training_thread_id: int) -> JobSample:
         own = os.times()
@@ -52,7 +56,7 @@ class JobReader:
             t_ns,
             len(allowed or ()) or os.cpu_count() or 1,
             self._rates.per_second("cpu", cpu_s, t_ns),
-            optional(lambda: int(kernel.head("/proc/self/statm").split()[1]) * _PAGE_BYTES),
+            resident_bytes(),
             len(resident),
             self._private.total_bytes if resident else 0,
             self._rates.per_second("disk", disk and disk.read + disk.written, t_ns),
@@ -60,6 +64,10 @@ class JobReader:
             self._private.read_ns,
             read_bytes_per_s=self._rates.per_second("read", disk and disk.read, t_ns),
             physical_cores=self._physical_cores(allowed) if allowed else None,
+            descriptors=optional(_count_descriptors),
+            most_descriptors=_limit(resource.RLIMIT_NOFILE),
+            threads=optional(lambda: os.stat("/proc/self/task").st_nlink - 2),
+            most_threads=self._most_threads,
         )
 
     def _physical_cores(self, allowed: frozenset[int]) -> int | None:
@@ -71,6 +79,20 @@ class JobReader:
                 self._pause()
         cores = {self._siblings[cpu] for cpu in allowed}
         return None if None in cores else len(cores)
+
+
+def resident_bytes() -> int | None:
+    return optional(lambda: int(kernel.head("/proc/self/statm").split()[1]) * _PAGE_BYTES)
+
+
+def _count_descriptors() -> int:
+    """From Linux 6.2 on the folder's size is the count, and that needs no descriptor."""
+    return os.stat("/proc/self/fd").st_size or len(os.listdir("/proc/self/fd"))
+
+
+def _limit(kind: int) -> int | None:
+    limit = resource.getrlimit(kind)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
 
 
 class _DiskBytes(NamedTuple):

@@ -129,8 +129,12 @@ def _package(code: CodeType) -> str:
     return module_name(code.co_filename).partition(".")[0]
 
 
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OWN_FILES)
+
+
 def without_ours(stack: RawStack) -> RawStack:
-    return tuple(entry for entry in stack if not entry[0].co_filename.startswith(_OWN_FILES))
+    return tuple(entry for entry in stack if not is_ours(entry[0]))
 
 
 def _place(code: CodeType, offset: int) -> Place:

@@ -1,35 +1,45 @@
-from gpuwatch.records.structs import Holder
+from dataclasses import replace
+
+from gpuwatch.records import tracebacks
 from gpuwatch_tui import units
-from gpuwatch_tui.diagnosis.finding import Finding, Severity, where
+from gpuwatch_tui.diagnosis import growth
+from gpuwatch_tui.diagnosis.finding import Finding, Severity
+from gpuwatch_tui.diagnosis.memory import host, refusal
 from gpuwatch_tui.diagnosis.rule import Case, rule
+from gpuwatch_tui.model.window import Window
 
-_LARGE_SHARE = 0.25  # This is a share of the memory in tensors.
-_FEWEST_KEPT = 8
+_LEAST_GROWTH_BYTES = 64 << 20
 
 
-# It is why the other ranks hang, and with it the forecast of memory's growth has come true.
-@rule("out_of_memory", severity=Severity.DEATH, supersedes=("memory_growth",))
+def _earliness(window: Window) -> int:
+    return -int(1000 * window.process.ending().unix_s)
+
+
+# It is why the other ranks hang, and with it the warnings about memory have come true.
+@rule(
+    "out_of_memory",
+    severity=Severity.FAULT,
+    supersedes=("memory_growth", "memory_pressure"),
+    suspicion=_earliness,
+)
 def check(case: Case) -> Finding | None:
     process = case.window.process
-    death = process.end.out_of_memory if process.end and case.window.is_latest else None
-    if death is None:
+    if not case.window.is_latest or process.error is None:
         return None
-    place = death.asked_at
-    summary = "Out of GPU memory" + (f", at {where(place)}" if place else "")
-    advice = "Use a smaller batch, with gradient accumulation; or checkpoint activations."
-    evidence = [f"Tensors held {units.size(death.allocated_bytes)} when the job ended."]
-    evidence += [_holding(holder) + "." for holder in death.holders]
-    for largest in death.holders[:1]:
-        is_large = largest.size_bytes >= _LARGE_SHARE * death.allocated_bytes
-        if is_large and largest.tensors >= _FEWEST_KEPT and largest.added_at is not None:
-            evidence[1:2] = [f"The last request came from {where(place)}."] if place else []
-            summary = f"Out of GPU memory: {_holding(largest)}"
-            advice = "Keep less of each, or keep it off the GPU with .detach().cpu()."
-            place = largest.added_at
-    return Finding(summary, advice, place=place, evidence=evidence, urgent=True)
-
-
-def _holding(holder: Holder) -> str:
-    added = f", added at {where(holder.added_at)}" if holder.added_at else ""
-    tensors = units.count(holder.tensors, "tensor")
-    return f"`{holder.name}` holds {units.size(holder.size_bytes)} in {tensors}{added}"
+    death = process.end.out_of_memory if process.end else None
+    found = host.explain(case) if death is None else refusal.explain(death, process)
+    if found is None:
+        return None
+    evidence = list(found.evidence)
+    wanted = ("gpu",) if death is not None and death.pool == "gpu" else ("job", "workers", "shm")
+    for pool in growth.memory_pools(case):
+        has_grown = pool.used and pool.used[-1] - pool.used[0] >= _LEAST_GROWTH_BYTES
+        if (
+            pool.resource in wanted
+            and has_grown
+            and (rate := growth.each_step(case, pool, units.size))
+        ):
+            evidence.append(f"{pool.name} grew by {rate}.")
+    place = found.place or tracebacks.own_place(process.last_words or "")
+    step = case.window.last.steps + 1 if process.end else None
+    return replace(found, evidence=evidence, place=place, step=step, urgent=True, is_fatal=True)

@@ -10,7 +10,7 @@ from gpuwatch.records.structs import Start
 from gpuwatch.sampling.host import processes
 from gpuwatch.sampling.host.cgroup import oom_kills
 from gpuwatch_tui.model.process import Process
-from gpuwatch_tui.model.updates import Liveness
+from gpuwatch_tui.model.updates import KILLED_FOR_MEMORY, KILLED_OUTRIGHT, Liveness
 from gpuwatch_tui.sources.journal.folders import is_copy
 
 _CRASHES = {
@@ -126,5 +126,5 @@ def _unseen_cause(process: Process, journal: Path | None) -> str:
     host = process.host.latest
     kills = oom_kills(Path(process.cgroup.oom_file)) if process.cgroup else None
     if kills and host is not None and host.oom_kills is not None and kills > host.oom_kills:
-        return "out of memory, most likely: its cgroup has counted such a kill since"
-    return "ended with no chance to say why, as by SIGKILL or os._exit()"
+        return KILLED_FOR_MEMORY
+    return KILLED_OUTRIGHT

@@ -3,13 +3,11 @@
 import weakref
 from typing import cast
 
-from rich.cells import cell_len
-
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Finding
 from gpuwatch_tui.diagnosis.verdict import Verdict, judge_gpu
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.outputs import all_clear, phrases
+from gpuwatch_tui.outputs import all_clear, death, phrases
 from gpuwatch_tui.outputs.printing import clipped
 from gpuwatch_tui.trackers import live
 from gpuwatch_tui.trackers.wandb import status
@@ -92,14 +90,10 @@ def _no_job(scene: Scene, width: int) -> list[Line]:
 def _diagnosis(scene: Scene, run: Run, verdict: Verdict, width: int, height: int) -> list[Line]:
     others = list(verdict.findings)
     grounds: list[Line] = []
-    if scene.error:
-        lines = paragraph(scene.error, width, TROUBLE, "▲ ", most=2)
-        if memory := phrases.last_memory(run.culprit):
-            readings = f"  {memory}"
-            # Readings that do not fit are dropped, since the Findings page has them all.
-            while cell_len(readings) > width and ", " in readings:
-                readings = readings.rpartition(", ")[0]
-            lines.append([(readings, "")])
+    if (ending := scene.death) is not None:
+        others = death.other_findings(ending, verdict)
+        lines = paragraph(ending.headline, width, TROUBLE, "▲ ", most=2)
+        lines += paragraph(" ".join(ending.details), width, "", "  ", max(1, height - len(lines)))
     elif others:
         first = others.pop(0)
         summary = phrases.summary(first, run)

@@ -13,6 +13,8 @@ from gpuwatch_tui.diagnosis.finding import Finding
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.series import Series
 from gpuwatch_tui.model.window import Window
+from gpuwatch_tui.outputs import death
+from gpuwatch_tui.outputs.death import Death
 from gpuwatch_tui.sources.live.watcher import Watcher
 from gpuwatch_tui.view.components.frame_cache import FrameCache
 
@@ -52,6 +54,13 @@ class Scene:
         """Why the run ended, unless an earlier moment is on show."""
         run = self.run
         return None if run is None or self.paused else self.cache.get("error", lambda: run.error)
+
+    @cached_property
+    def death(self) -> Death | None:
+        run, verdict = self.run, self.verdict
+        if run is None or verdict is None or self.error is None:
+            return None
+        return self.cache.get("death", lambda: death.of(run, verdict))
 
     @cached_property
     def steps(self) -> int:

@@ -1,12 +1,14 @@
-"""Each stall and pause, newest first, with its step, length and cause."""
+"""Each stall, pause and incident, newest first, with its step, length and cause."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Final
+from typing import ClassVar, Final, get_args
 
 from rich.cells import cell_len
 
 from gpuwatch.records import phases
+from gpuwatch.records.incidents import IncidentKind
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import culprit, where
 from gpuwatch_tui.model.events import MAX_EVENTS, WORKER_START, Event
@@ -14,16 +16,19 @@ from gpuwatch_tui.model.exposure import exposed_parts
 from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.sites import site_totals
+from gpuwatch_tui.outputs import incidents
 from gpuwatch_tui.view.components import banner, colours, panels
 from gpuwatch_tui.view.components.scene import Scene
 from gpuwatch_tui.view.pages.base import Page, with_more
 from gpuwatch_tui.view.render.layout import flowed
 from gpuwatch_tui.view.render.table import Column, FigureColumn, table, width_taken
-from gpuwatch_tui.view.render.text import FAINT, STRONG, Line
+from gpuwatch_tui.view.render.text import FAINT, STRONG, WARNING, Line
 
 _TICK_NS: Final = 600_000_000
+_INCIDENTS: Final = get_args(IncidentKind)
 _TERMS: Final = {
-    "an event": "a pause, or a step far slower than its neighbours",
+    "an event": "a pause, a step far slower than its neighbours, a spike or a NaN in the loss, "
+    "an update that a scaler skipped, or a request for memory that was refused",
     "time": "into the run",
     "length": "how long its cause lasted; where ranks shared it, the longest",
 }
@@ -60,14 +65,14 @@ class EventsPage(Page):
         if (is_whole := run.loaded == 1) != self._is_whole:  # Older events have come in behind.
             self._is_whole, self._seen = is_whole, {}
         for process in run.ranks:
-            for cause, kept in process.steps.events.by_cause.items():
+            for cause, kept in (*process.steps.events.by_cause.items(), *_incidents(process)):
                 seen = self._seen.get((process.rank, cause))
-                if not kept or kept[-1] is seen:
+                if not kept or kept[-1] == seen:
                     continue
                 self._seen[process.rank, cause] = kept[-1]
                 by_step, bit = self._by_cause[cause], 1 << process.rank
                 for event in reversed(kept):
-                    if event is seen:
+                    if event == seen:
                         break
                     shared = by_step.get(event.step)
                     if shared is None:
@@ -104,6 +109,15 @@ class EventsPage(Page):
         return panels.with_charts(lines, scene, width, height)
 
 
+def _incidents(process: Process) -> Iterable[tuple[str, Sequence[Event]]]:
+    by_kind: defaultdict[str, list[Event]] = defaultdict(list)
+    for each in incidents.of(process):
+        by_kind[each.kind].append(
+            Event(each.t_ns, each.step, 0, each.kind, 0, incidents.detail(each))
+        )
+    return by_kind.items()
+
+
 def _totals(events: list[_SharedEvent]) -> list[Line]:
     counts = Counter(shared.event.cause for shared in events)
     totals: Counter[str] = Counter()
@@ -111,7 +125,7 @@ def _totals(events: list[_SharedEvent]) -> list[Line]:
         totals[shared.event.cause] += shared.event.duration_ns
     parts = []
     for cause, ns in totals.most_common():
-        text = f" {units.count(counts[cause], 'time')}, {_length(ns)} in all"
+        text = f" {units.count(counts[cause], 'time')}" + (f", {_length(ns)} in all" if ns else "")
         parts.append([(_cause(cause), _colour(cause)), (text, "")])
     return parts
 
@@ -135,21 +149,27 @@ def _columns(run: Run, width: int) -> list[Column[_SharedEvent]]:
 
 
 def _length(ns: int) -> str:
-    return units.duration(ns / 1e9)
+    return units.duration(ns / 1e9) if ns else ""
 
 
 def _cause(cause: str) -> str:
+    if cause in _INCIDENTS:
+        return cause
     if phase := phases.BY_NAME.get(cause):
         return phase.cause or (cause if phase.is_pause else f"slow {cause}")
     return "workers restarting" if cause == WORKER_START else f"slow {cause}"
 
 
 def _colour(cause: str) -> str:
+    if cause in _INCIDENTS:
+        return WARNING
     return colours.of_phase("data" if cause == WORKER_START else cause)
 
 
 def _line(shared: _SharedEvent, width: int) -> str:
     process, event = shared.process, shared.event
+    if event.detail:
+        return event.detail
     around = site_totals(process, event.t_ns - event.step_ns, event.t_ns + _TICK_NS)
     totals = [total for total in around if total.phase == event.cause]
     own = [total for total in totals if not total.in_worker]

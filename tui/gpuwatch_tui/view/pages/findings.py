@@ -7,11 +7,12 @@ import tokenize
 from itertools import islice
 from typing import ClassVar
 
+from gpuwatch.records import tracebacks
 from gpuwatch.records.structs import Place
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Finding
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.outputs import all_clear, phrases
+from gpuwatch_tui.outputs import all_clear, death, phrases
 from gpuwatch_tui.view.components import panels, phases
 from gpuwatch_tui.view.components.scene import Scene
 from gpuwatch_tui.view.pages.base import Page, with_more
@@ -54,13 +55,9 @@ class FindingsPage(Page):
             judged = units.duration(verdict.windows[0].seconds)
             span = "all" if scene.is_whole_run else "the last"
             lines.append([(f"Judged on {span} {judged} of training", FAINT)])
-        if scene.error:
-            lines += [[], *paragraph(scene.error, width, TROUBLE, "▲ ")]
-            lines += paragraph(phrases.last_memory(run.culprit) or "", width, first="  ")
-            for line in (run.culprit.last_words or "").splitlines():
-                indent = " " * min(width // 2, 2 + len(line) - len(line.lstrip()))
-                lines += paragraph(line.lstrip(), width, first=indent) or [[]]
-        for finding in verdict.findings:
+        if (ending := scene.death) is not None:
+            lines += [[], *self._death(ending, run, width)]
+        for finding in death.other_findings(ending, verdict):
             lines += [[], *self._finding(finding, run, width)]
         if not verdict.findings and not scene.error:
             clear = all_clear.of(verdict, run)
@@ -74,15 +71,33 @@ class FindingsPage(Page):
             return with_more(lines, height)
         return panels.with_phases(lines, scene, width, height)
 
+    def _death(self, ending: death.Death, run: Run, width: int) -> list[Line]:
+        words, cause = run.culprit.last_words or "", ending.finding
+        lines = paragraph(ending.headline, width, TROUBLE, "▲ ")
+        for detail in ending.details:
+            lines += paragraph(detail, width, first="  ")
+        place = cause.place if cause else tracebacks.own_place(words)
+        lines += self._grounds(cause.evidence if cause else [], place, run, width)
+        for entry in tracebacks.entries(f"\n{words}" if words else ""):
+            style = STRONG if entry.place and not entry.place.library else ""
+            for line in entry.lines:
+                indent = " " * min(width // 2, 2 + len(line) - len(line.lstrip()))
+                lines += paragraph(line.lstrip(), width, style, first=indent) or [[]]
+        return lines
+
+    def _grounds(
+        self, evidence: list[str], place: Place | None, run: Run, width: int
+    ) -> list[Line]:
+        lines = [line for fact in evidence for line in paragraph(fact, width, first="  · ")]
+        if place is not None:
+            lines += [[], [(f"  {place.file}", FAINT)], *self._source(place, run.started_unix_s)]
+        return lines
+
     def _finding(self, finding: Finding, run: Run, width: int) -> list[Line]:
         style = TROUBLE if finding.urgent else WARNING
         lines = paragraph(phrases.summary(finding, run), width, style, "▲ ")
         lines += paragraph(phrases.advice(finding), width, first="  ")
-        for fact in finding.evidence:
-            lines += paragraph(fact, width, first="  · ")
-        if (place := finding.place) is not None:
-            source = self._source(place, run.started_unix_s)
-            lines += [[], [(f"  {place.file}", FAINT)], *source]
+        lines += self._grounds(finding.evidence, finding.place, run, width)
         for stack in finding.stacks:
             lines += [[], *phases.stack_of(stack, width)]
         return lines

@@ -10,6 +10,8 @@ from gpuwatch.records.structs import GpuSample
 from gpuwatch.sampling.gpu import missing
 from gpuwatch_tui import units
 from gpuwatch_tui.model import machine
+from gpuwatch_tui.model.process import Process
+from gpuwatch_tui.outputs import memory
 from gpuwatch_tui.view.components import colours, hardware, history, processes
 from gpuwatch_tui.view.components.history import Plot
 from gpuwatch_tui.view.components.scene import GpuTrack, Scene
@@ -26,6 +28,12 @@ _TERMS: Final = {
     "DRAM": "the share of the memory's bandwidth in use",
     "memory": "what processes hold, including torch's cache",
     "torch": "allocated is in tensors, reserved adds the cache, peak is the most allocated",
+    "headroom": "how much more than its peak the job could allocate",
+    "activations": "what a forward pass keeps for the backward pass. Each kind of memory is shown "
+    "at its largest in a step",
+    "cache": "what torch has reserved beyond its peak",
+    "outside torch": "CUDA's context, libraries such as NCCL, and other processes",
+    "peak in": "the most that was allocated in each phase; ≥ marks a lower bound",
     "power, clock": "now, and the limit",
     "throttled": "why the clock is held down. The card's highest power limit does not count",
     "energy": "since the readings began",
@@ -53,7 +61,8 @@ class GpusPage(Page):
         self.position = min(self.position, max(0, len(scene.gpus) - 1))
         if not scene.gpus:
             reason = paragraph(scene.no_gpu_reason, width)
-            top = [[], *reason, [], hardware.host_line(scene, width), []]
+            top = [[], *reason, [], hardware.host_line(scene, width)]
+            top += [*(_job_memory(scene, scene.run.lead, width) if scene.run else ()), []]
             if (spare := height - len(top)) >= _SHORTEST_CHART:
                 top += history.cpu_chart(scene, width, spare)
             return top
@@ -102,8 +111,10 @@ def _details(scene: Scene, track: GpuTrack, width: int) -> list[Line]:
     lines = flowed(title, width)
     if sample.state != "ok":
         return lines
-    for group in (_load(sample), _power(sample), _links(sample), _allocator(scene, track)):
+    for group in (_load(sample), _power(sample), _links(sample)):
         lines += flowed(group, width)
+    if track.user is not None:
+        lines += _job_memory(scene, track.user.process, width)
     if sample.card_uuid is not None:
         lines += paragraph("Power, heat, clock and ECC errors are the whole card's.", width, FAINT)
     for part in sample.slices:
@@ -182,15 +193,23 @@ def _links(sample: GpuSample) -> list[Line]:
     ]
 
 
-def _allocator(scene: Scene, track: GpuTrack) -> list[Line]:
-    sample = track.user.process.allocator.at(scene.end_ns) if track.user else None
-    if sample is None:
-        return []
-    return [
-        labelled("torch: allocated", units.size(sample.allocated_bytes)),
-        labelled("reserved", units.size(sample.reserved_bytes)),
-        labelled("peak", units.size(sample.peak_bytes)),
-    ]
+def _job_memory(scene: Scene, process: Process, width: int) -> list[Line]:
+    groups: list[list[Line]] = [[]]
+    if (sample := process.allocator.at(scene.end_ns)) is not None:
+        groups[0] += [
+            labelled("torch: allocated", units.size(sample.allocated_bytes)),
+            labelled("reserved", units.size(sample.reserved_bytes)),
+            labelled("peak", units.size(sample.peak_bytes)),
+        ]
+    if (use := process.troubles.memory.at(scene.end_ns)) is not None:
+        if use.limit_bytes is not None:
+            groups[0].append(labelled("headroom", memory.headroom(process, use, scene.end_ns)))
+        groups.append([labelled(*part) for part in memory.by_kind(use)])
+        peaks = enumerate(memory.by_phase(use))
+        groups.append(
+            [labelled(phase if at else f"peak in {phase}", size) for at, (phase, size) in peaks]
+        )
+    return [line for group in groups if group for line in flowed(group, width)]
 
 
 def _history(scene: Scene, track: GpuTrack, width: int, height: int) -> list[Line]:

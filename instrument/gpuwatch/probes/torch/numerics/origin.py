@@ -1,0 +1,102 @@
+"""Looks at a CPU job's tensors as its loss or gradients first stop being finite.
+
+On a GPU that news comes steps later, when the tensors are gone.
+"""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, Final, NamedTuple
+
+from gpuwatch.probes.torch import frame_locals
+from gpuwatch.probes.torch.known_models import Known, named_weights
+from gpuwatch.probes.torch.numerics.readings import plain
+from gpuwatch.probes.torch.saved_tensors import nodes_under, saved_by, storage_of, weight_of
+from gpuwatch.records.numerics import Clue, Origin
+from gpuwatch.records.structs import clean_text
+from gpuwatch.timeline.batch_size import leaves
+
+_MOST_FIELDS: Final = 32
+
+
+class Found(NamedTuple):
+    origin: Origin
+    clue: Clue
+    is_nan: bool = True
+
+
+class _Layer(NamedTuple):
+    """An operator with a weight, and what else it was given."""
+
+    module: str | None
+    inputs: list[Any]
+    is_first: bool  # No gradient flows through its input.
+
+
+def of_loss(known: Known, root: Any) -> Found:
+    variables = frame_locals.of_frames(frame_locals.callers())
+    weights = list(named_weights(known.models(value for _, value in variables)))
+    if spoilt := _last_bad((name, weight) for name, weight in weights if weight.requires_grad):
+        return spoilt
+    layers, rows = _layers(root, weights)
+    at = next((at for at, layer in enumerate(layers) if any(map(_count_bad, layer.inputs))), None)
+    module = None if at is None else layers[at].module
+    if at is not None and not layers[at].is_first:
+        return Found("loss", Clue(module, layers[at - 1].module if at else None))
+    for name, tensor in _batches_among(variables, rows):
+        if bad := _count_bad(tensor):
+            clue = Clue(module, None, clean_text(name, 80), bad, tensor.numel())
+            return Found("batch", clue, bool(tensor.isnan().any()))
+    if at is not None:
+        return Found("batch", Clue(module), any(each.isnan().any() for each in layers[at].inputs))
+    return Found("loss", Clue(None, layers[-1].module if layers else None))
+
+
+def of_gradients(known: Known) -> Clue | None:
+    models = known.models(value for _, value in frame_locals.of_frames(frame_locals.callers()))
+    found = _last_bad((name, weight.grad) for name, weight in named_weights(models))
+    return found.clue if found else None
+
+
+def _last_bad(named: Iterable[tuple[str, Any]]) -> Found | None:
+    """A backward pass carries bad values from the last layer that has them to all before it."""
+    present = [(name, tensor) for name, tensor in named if plain(tensor) is not None]
+    bad = [(name, tensor) for name, tensor in present if _count_bad(tensor)]
+    if not bad:
+        return None
+    name, tensor = bad[-1]
+    clue = Clue(clean_text(name), bad=len(bad), among=len(present))
+    return Found("gradients", clue, bool(plain(tensor).isnan().any()))
+
+
+def _count_bad(tensor: Any) -> int:
+    if (values := plain(tensor)) is None or not values.is_cpu or values.element_size() < 2:
+        return 0
+    # The sum is far quicker, and takes no memory. It can overflow where no value is bad.
+    return 0 if values.sum().isfinite() else values.numel() - int(values.isfinite().sum())
+
+
+def _layers(root: Any, weights: list[tuple[str, Any]]) -> tuple[list[_Layer], set[int]]:
+    """Returns the layers in the order that they ran, and the leading lengths of what is saved."""
+    names = {id(weight): clean_text(name) for name, weight in weights}
+    of_weights = {storage_of(weight)[0] for _, weight in weights}
+    layers, rows = [], set()
+    for _, node in reversed(nodes_under([root]) or []):
+        saved = [each for each in saved_by(node) if storage_of(each)[0] not in of_weights]
+        rows |= {each.shape[0] for each in saved if plain(each) is not None and each.ndim}
+        if (weight := weight_of(node)) is not None:
+            # What it has saved may include its results, such as a norm's mean.
+            given = sorted(saved, key=lambda each: each.numel())[-1:]
+            is_first = all(each.grad_fn is None for each in given)
+            layers.append(_Layer(names.get(id(weight)), given, is_first))
+    return layers, rows
+
+
+def _batches_among(variables: list[tuple[str, Any]], rows: set[int]) -> Iterable[tuple[str, Any]]:
+    """Yields the tensors that take no gradient, and are as long as the batch."""
+    tensor_class = sys.modules["torch"].Tensor
+    for name, value in variables:
+        is_batch = issubclass(type(value), (tensor_class, list, tuple, Mapping))
+        for field, tensor in leaves(value, _MOST_FIELDS) if is_batch else ():
+            is_given = plain(tensor) is not None and not tensor.requires_grad
+            if is_given and tensor.ndim and tensor.shape[0] in rows:
+                yield f"{name}[{field!r}]" if field else name, tensor

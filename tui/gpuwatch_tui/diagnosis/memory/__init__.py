@@ -1,0 +1,1 @@
+"""Works out why a job ran out of memory."""
