@@ -204,7 +204,7 @@ def test_a_spell_that_passes_or_a_slow_start_is_no_slowdown(job):
         (
             "job",
             "memory_bytes",
-            "The job's memory grows by 600 MiB a minute: at this rate, full in 1h35m",
+            "The job's memory grows by 600 MiB a minute: at this rate, none is left in 1h35m",
         ),
         ("job", "workers_memory_bytes", "The workers' memory"),
         ("host", "shm_used_bytes", "/dev/shm"),

@@ -86,12 +86,12 @@ class Loop:
         def ended(*_):
             self.detector.backward_ended(True)
 
-        def plain(**_):
+        def plain(*_, **__):
             if self.detector.backward_began():
                 ended(self.compute(ms))
 
-        call = self.fast_path.around_backward(lambda **_: self.compute(ms), plain, ended)
-        call(accumulate_grad=True)
+        call = self.fast_path.around_backward(lambda *_, **__: self.compute(ms), plain, ended)
+        call((), accumulate_grad=True)
 
     def update(self, ms, optimizer=1):
         def ended(*_):

@@ -74,6 +74,7 @@ class NumericsLog:
         self._trend, self._scale = LossTrend(), LossScale()
         self._ended = -1  # the steps that had ended when this round began
         self._loss, self._passes, self._round_scale = 0.0, 0, 1.0
+        self._norms: list[float] = []  # this round's
         self._detail: Detail | None = None  # of the last loss
         self._is_closing = self._is_bad = self._norm_was_finite = False
         self._witnesses: dict[Kind, Reading] = {}  # taken since the last loss
@@ -108,6 +109,10 @@ class NumericsLog:
         if self._passes:
             self._steps.append(self._ended + 1)
             self._losses.append(self._loss / self._round_scale)
+            if self._norms:
+                if len(self._norms) == 1:  # Each of several is only of some of the gradients.
+                    self._observe("grad_norm", [self._ended + 1], self._norms)
+                self._norms = []
             if self._suspect is not None and not self._is_bad:
                 self._note("not finite", self._suspect.step)
                 self._suspect, self._is_certain = None, False
@@ -135,7 +140,7 @@ class NumericsLog:
 
     def _add_norm(self, ended: int, norm: float, detail: Detail | None) -> None:
         self._is_closing, self._norm_was_finite = True, math.isfinite(norm)
-        self._observe("grad_norm", [ended + 1], [norm])
+        self._norms.append(norm)
         if self._norm_was_finite or self._scale.scale is not None:  # A scaler deals with it.
             return
         if self._suspect is None:

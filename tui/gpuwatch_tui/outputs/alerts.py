@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuwatch_tui.diagnosis.finding import Severity
+from gpuwatch_tui.diagnosis.rules import RULES
 from gpuwatch_tui.diagnosis.verdict import Verdict, judge_gpu
 from gpuwatch_tui.model.machine import Machine
 from gpuwatch_tui.model.run import Run
@@ -14,6 +15,7 @@ from gpuwatch_tui.outputs import death, objects
 from gpuwatch_tui.outputs.printing import json_text, tell
 
 _TIMEOUT_S = 60
+_OF_A_GPU = {rule.kind for rule in RULES if rule.check_gpu}
 
 
 class _Lasting(NamedTuple):
@@ -81,7 +83,7 @@ def _troubles(
             details = alert(found.kind, found.summary, run=heading, finding=objects.finding(found))
             if found.severity is Severity.STANDSTILL and is_running:
                 yield (run.id, found.kind), details  # Its summary changes as it lasts.
-            elif found.severity is Severity.FAULT and found.kind != "gpu_fault":
+            elif found.severity is Severity.FAULT and found.kind not in _OF_A_GPU:
                 yield _Lasting(run.id, found.kind, found.step), details
             elif (
                 found.severity is Severity.FAULT

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Final, NamedTuple
 
 from gpuwatch.probes.torch import frame_locals
-from gpuwatch.probes.torch.known_models import Known, named_weights
+from gpuwatch.probes.torch.known_models import Known, named_weights, weights_of
 from gpuwatch.probes.torch.numerics.readings import plain
 from gpuwatch.probes.torch.saved_tensors import nodes_under, saved_by, storage_of, weight_of
 from gpuwatch.records.numerics import Clue, Origin
@@ -35,7 +35,9 @@ class _Layer(NamedTuple):
 def of_loss(known: Known, root: Any) -> Found:
     variables = frame_locals.of_frames(frame_locals.callers())
     weights = list(named_weights(known.models(value for _, value in variables)))
-    if spoilt := _last_bad((name, weight) for name, weight in weights if weight.requires_grad):
+    updated = {id(weight) for each in known.optimizers() for weight in weights_of(each)}
+    trained = [(name, each) for name, each in weights if id(each) in updated or not updated]
+    if spoilt := _last_bad((name, weight) for name, weight in trained if weight.requires_grad):
         return spoilt
     layers, rows = _layers(root, weights)
     at = next((at for at, layer in enumerate(layers) if any(map(_count_bad, layer.inputs))), None)

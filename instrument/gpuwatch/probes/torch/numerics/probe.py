@@ -54,8 +54,8 @@ class _Watch:
 def install(session: Session, torch: Any) -> None:
     clipping, scaler = torch.nn.utils.clip_grad, torch.amp.GradScaler
     if hasattr(clipping, "_get_total_norm"):  # from torch 2.6 on
-        total_norm = clipping._get_total_norm
-        clipping._get_total_norm = timed(session, PROBE, total_norm, lambda *_: True, _norm_known)
+        total_norm = timed(session, PROBE, clipping._get_total_norm, _is_of_gradients, _norm_known)
+        clipping._get_total_norm = torch.nn.utils.get_total_norm = total_norm
     # FSDP's scaler has an `update` of its own, which calls this too.
     check = scaler._check_scale_growth_tracker
     scaler._check_scale_growth_tracker = timed(session, PROBE, check, _scaler_used)
@@ -180,6 +180,14 @@ def _first_small_weight(model: Any) -> Any:
             if is_small and is_plain and is_dense and weight.requires_grad:
                 return weight
     return None
+
+
+def _is_of_gradients(session: Session, arguments: Arguments, options: Options) -> bool | None:
+    """A script may take the norm of its weights too."""
+    tensors = arguments[0] if arguments else None
+    if type(tensors) not in (list, tuple) or not tensors:
+        return None
+    return None if isinstance(tensors[0], sys.modules["torch"].nn.Parameter) else True
 
 
 def _norm_known(session: Session, token: object, total: Any, raised: BaseException | None) -> None:
