@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 import gpuwatch
 from gpuwatch_demo import common
 
-_ALLOWANCE_BYTES = 1536 << 20
+_ALLOWANCE_BYTES = 1 << 30
 
 
 def limit_memory() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
     options = common.start()
     classifier = common.Classifier()
     loader = DataLoader(common.images(4096), options.batch_size or 64, shuffle=True)
-    held_out = common.images(16).tensors
+    held_out = common.images(32).tensors
     limit_memory()
     total = torch.zeros((), device=common.DEVICE)
     for pixels, labels in common.epochs(loader, options.seconds):

@@ -101,7 +101,9 @@ def test_a_kill_is_put_down_to_memory_only_on_evidence_and_names_the_last_holder
     job = trained(3, memory_bytes=lambda s: s * GIB)
     holder = Holder("history", 2 * GIB, 500, structs.Place("/code/train.py", 17, "main"))
     job.host = replace(job.host, memory_used_bytes=used_gib * GIB)
-    job.add(MemoryUse(job.now_ns, 20, MemoryKinds(1, 1, 1, 1, None), (8, 4), None, [holder]))
+    job.add(
+        MemoryUse(job.now_ns, 20, MemoryKinds(1, 1, 1, 1, None), (8, 4), None, [holder], 2 * GIB)
+    )
     job.train(1, **HEALTHY).run.apply(RankNews(0, Liveness("dead", 1.0, cause)))
     lines = [found.place.line for found in findings(job) if found.kind == "out_of_memory"]
     assert lines == [17] * is_named

@@ -52,6 +52,7 @@ class MemoryUse(Record, tag=30, frozen=True):
     shape: Shape  # of this step's batch
     shapes: Shapes | None
     holders: list[Holder] = []  # They are looked for only once memory has grown.
+    grown_bytes: int = 0  # by when they were looked for
     # The rest is known on a GPU alone. A phase's peak is a lower bound, but for `peak_phase`.
     phase_peak_bytes: dict[str, int] = {}
     peak_phase: str | None = None

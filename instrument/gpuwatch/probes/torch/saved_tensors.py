@@ -5,21 +5,23 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
-_MOST_NODES: Final = 200_000
+MOST_NODES: Final = 200_000
 _LEAF: Final = 2**64 - 1  # the number of a node that adds a gradient to a parameter
 _MOST_HOPS: Final = 3  # from a layer's node to its weight, through a cast and a transpose
 
 
-def nodes_under(roots: Iterable[Any], seen: set[Any] | None = None) -> list[tuple[int, Any]] | None:
-    """Returns the graph's nodes and their numbers in autograd's order, the latest first, or None
-    for too many. It passes over those in `seen`, and adds the rest to that."""
+def nodes_under(
+    roots: Iterable[Any], seen: set[Any] | None = None, most: int = MOST_NODES
+) -> list[tuple[int, Any]]:
+    """Returns the graph's nodes and their numbers in autograd's order, the latest first. It stops
+    once it has seen `most`. It passes over those in `seen`, and adds the rest to that."""
     seen = set() if seen is None else seen
     firsts = (getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots)
     found = list({node for node in firsts if node is not None and node not in seen})
     seen.update(found)
     for parent in found:  # The list grows meanwhile.
-        if len(found) > _MOST_NODES:
-            return None
+        if len(seen) >= most:
+            break
         for node, _ in parent.next_functions:
             if node is not None and node not in seen:
                 seen.add(node)

@@ -3,6 +3,7 @@
 from gpuwatch.records.memory import Holder
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import where
+from gpuwatch_tui.model.process import Process
 
 _FEWEST_KEPT = 3
 
@@ -16,6 +17,15 @@ def that_grew(holders: list[Holder], grown_bytes: int) -> Holder | None:
     for holder in holders:
         is_a_heap = holder.tensors >= _FEWEST_KEPT or keeps_graphs(holder)
         if is_a_heap and grown_bytes / 4 <= holder.size_bytes <= 2 * grown_bytes:
+            return holder
+    return None
+
+
+def seen_growing(process: Process, t_ns: int, is_on_gpu: bool) -> Holder | None:
+    """Returns the holder that the running job last found for its growth."""
+    for use in reversed(process.troubles.memory.between(-1, t_ns)):
+        is_of_that_memory = is_on_gpu == (use.limit_bytes is not None)
+        if is_of_that_memory and (holder := that_grew(use.holders, use.grown_bytes)):
             return holder
     return None
 

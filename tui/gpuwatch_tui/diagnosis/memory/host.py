@@ -5,7 +5,6 @@ from typing import Final
 from gpuwatch.records import exhaustion
 from gpuwatch.records.structs import HostSample
 from gpuwatch_tui import units
-from gpuwatch_tui.diagnosis import growth
 from gpuwatch_tui.diagnosis.finding import Finding
 from gpuwatch_tui.diagnosis.memory import holders
 from gpuwatch_tui.diagnosis.rule import Case
@@ -41,7 +40,7 @@ def explain(case: Case) -> Finding | None:
         summary = "Out of memory, most likely: the kernel killed a loader's worker"
         return Finding(summary, _FEWER_WORKERS, phase="data", evidence=[grounds], estimated=True)
     if process.error in (KILLED_FOR_MEMORY, KILLED_OUTRIGHT):
-        return _killed(case, grounds)
+        return _killed(process, grounds)
     return None
 
 
@@ -57,24 +56,13 @@ def _is_nearly_full(host: HostSample) -> bool:
     return used is not None and total is not None and used >= _NEARLY_FULL * total
 
 
-def _killed(case: Case, grounds: str) -> Finding:
-    title, process = "Out of memory, most likely", case.window.process
-    pools = {pool.resource: pool for pool in growth.memory_pools(case) if pool.used}
-    grown = {
-        name: pools[name].used[-1] - pools[name].used[0]
-        for name in ("job", "workers")
-        if name in pools
-    }
-    use = process.troubles.memory.latest
-    if use is not None and use.limit_bytes is None and "job" in grown:
-        for holder in use.holders[:1]:
-            # It was weighed when the growth last doubled.
-            if holder.size_bytes >= _GROWN_SHARE * grown["job"] > 0:
-                summary = f"{title}: {holders.holding(holder)}"
-                advice = holders.advice(holder, is_on_gpu=False)
-                return Finding(
-                    summary, advice, place=holder.added_at, evidence=[grounds], estimated=True
-                )
+def _killed(process: Process, grounds: str) -> Finding:
+    title = "Out of memory, most likely"
+    if holder := holders.seen_growing(process, process.t_ns, is_on_gpu=False):
+        summary = f"{title}: {holders.holding(holder)}"
+        advice = holders.advice(holder, is_on_gpu=False)
+        evidence = [grounds, "That size is from the last time that the job looked."]
+        return Finding(summary, advice, place=holder.added_at, evidence=evidence, estimated=True)
     job = process.job.latest
     is_the_workers = job is not None and (job.workers_memory_bytes or 0) > (job.memory_bytes or 0)
     advice = _FEWER_WORKERS if is_the_workers else "Keep less in memory, or ask for more."

@@ -31,11 +31,10 @@ def check(case: Case) -> Finding | None:
     evidence = [
         f"It went from {first} to {last} in {units.duration(found.span_s)}, with {free} left."
     ]
-    use = case.window.process.troubles.memory.at(case.window.end_ns)
-    if use is not None and pool.resource == ("job" if use.limit_bytes is None else "gpu"):
-        holder = holders.that_grew(use.holders, pool.used[-1] - pool.used[0])
-        if holder is not None:
-            advice = f"{holders.holding(holder)}. {holders.advice(holder, pool.resource == 'gpu')}"
+    if pool.resource in ("job", "gpu"):
+        is_on_gpu = pool.resource == "gpu"
+        if holder := holders.seen_growing(case.window.process, case.window.end_ns, is_on_gpu):
+            advice = f"{holders.holding(holder)}. {holders.advice(holder, is_on_gpu)}"
             place = holder.added_at
     urgent = found.is_urgent and not has_ended
     return Finding(summary, advice, evidence=evidence, place=place, estimated=True, urgent=urgent)

@@ -30,6 +30,7 @@ _SHORTEST_GAP_NS: Final = 2_000_000_000
 _GAP_AS_SHARE_OF_AGE: Final = 0.1
 _LONGEST_CHOSEN_GAP_NS: Final = 30_000_000_000
 _FIRST_GROWTH_BYTES: Final = 128 << 20  # Holders are looked for then, and each time it doubles.
+_GROWTH_GAP_NS: Final = 1_000_000_000
 _SEARCH_PATIENCE_S: Final = 0.02
 
 
@@ -51,14 +52,14 @@ class Gauge:
         self.awaits_backward = False
         self.first_node = 0  # the number of the first node of the last call's graph
         self.first_other_bytes: int | None = None  # as the first call began; on a CPU, the second
-        self.other_bytes = 0  # as the last measured call began
+        self.other_bytes = self.model_bytes = 0  # as the last measured call began
         self.latest: MemoryUse | None = None
         self.measured_steps = 0
-        self.due_ns = self.new_shape_due_ns = self.validation_due_ns = 0
+        self.due_ns = self.new_shape_due_ns = self.validation_due_ns = self.growth_due_ns = 0
         self.cost_ns = 0
         self.activation_bytes: int | None = None
         self.holders: list[Holder] = []
-        self.searched_growth_bytes = _FIRST_GROWTH_BYTES // 2
+        self.searched_growth_bytes = 0
         self.phase_peaks: dict[str, int] = {}
         self.peak_phase: str | None = None
         self.peak_bytes = 0
@@ -67,6 +68,25 @@ class Gauge:
     @property
     def is_on_gpu(self) -> bool:
         return self.device is not None and bool(self.device.type == "cuda")
+
+    def is_due(self, now_ns: int, is_largest: bool) -> bool:
+        if not self.is_training:
+            return now_ns >= self.validation_due_ns
+        if now_ns >= (self.new_shape_due_ns if is_largest else self.due_ns):
+            return True
+        if now_ns < self.growth_due_ns or self.latest is None or self.first_other_bytes is None:
+            return False
+        self.growth_due_ns = now_ns + _GROWTH_GAP_NS
+        self.read()
+        return self.has_doubled(self.in_use_bytes() - self.model_bytes)
+
+    def in_use_bytes(self) -> int:
+        return self.last_reading.now_bytes if self.is_on_gpu else resident_bytes() or 0
+
+    def has_doubled(self, other_bytes: int) -> bool:
+        """Says whether the growth has doubled since its holders were last looked for."""
+        grown = other_bytes - (self.first_other_bytes or 0)
+        return grown > max(_FIRST_GROWTH_BYTES, 2 * self.searched_growth_bytes)
 
     def measured_activations(self) -> int:
         """Returns what a forward pass of the latest shape has been seen to take, or else 0."""
@@ -112,18 +132,13 @@ def model_called(session: Session, model: Any, is_largest: bool) -> None:
     """Follows `note_call`, off the fast path, and begins to measure if that is due."""
     gauge, now_ns = session.state(Gauge), session.detector.now_ns()
     session.state(Known).add_model(model)
-    if gauge.stage is not Stage.IDLE and not (
-        gauge.stage is Stage.VALIDATING and gauge.is_training
-    ):
-        if gauge.stage is Stage.VALIDATING and _may_read(session):
-            gauge.read("eval")
-            gauge.stage = Stage.IDLE
+    if not _may_read(session):
         return
-    due_ns = gauge.new_shape_due_ns if is_largest else gauge.due_ns
-    gauge.stage = Stage.IDLE
-    if now_ns < (due_ns if gauge.is_training else gauge.validation_due_ns) or not _may_read(
-        session
-    ):
+    if gauge.stage is Stage.VALIDATING:
+        gauge.stage = Stage.IDLE
+        if not gauge.is_training:  # A whole batch of validation lies between the two calls.
+            gauge.read("eval")
+    if gauge.stage is not Stage.IDLE or not gauge.is_due(now_ns, is_largest):
         return
     with unseen_by_modes():
         weight = next((weight for _, weight in named_weights([model])), None)
@@ -147,13 +162,13 @@ def _may_read(session: Session) -> bool:
 def _note_other(session: Session, gauge: Gauge) -> None:
     """Notes what lives on from step to step, apart from the model, and its holders if it grows."""
     census = _census(session, gauge.device)
-    in_use = gauge.last_reading.now_bytes if gauge.is_on_gpu else resident_bytes() or 0
-    gauge.other_bytes = max(0, in_use - census.of_the_model)
+    gauge.model_bytes = census.of_the_model
+    gauge.other_bytes = max(0, gauge.in_use_bytes() - gauge.model_bytes)
     if gauge.first_other_bytes is None:
         # A process's resident size keeps what the first step's passes have taken.
         if gauge.is_on_gpu or gauge.measured_steps:
             gauge.first_other_bytes = gauge.other_bytes
-    elif gauge.other_bytes - gauge.first_other_bytes > 2 * gauge.searched_growth_bytes:
+    elif gauge.has_doubled(gauge.other_bytes):
         gauge.searched_growth_bytes = gauge.other_bytes - gauge.first_other_bytes
         search = Search(census, gauge.first_node, _SEARCH_PATIENCE_S)
         gauge.holders = search.among(frame_locals.callers())
@@ -171,8 +186,8 @@ def backward_begins(session: Session, roots: Any) -> None:
         if gauge.is_on_gpu:
             in_use = gauge.last_reading.now_bytes - census.of_the_model
             gauge.activation_bytes = max(0, in_use - gauge.other_bytes)
-        elif can_read_saved() and (nodes := nodes_under(roots)) is not None:
-            saved = (tensor for _, node in nodes for tensor in saved_by(node))
+        elif can_read_saved():
+            saved = (tensor for _, node in nodes_under(roots) for tensor in saved_by(node))
             # The batch is no activation, and may be a view of the whole dataset.
             gauge.activation_bytes = census.add(
                 each for each in saved if each._base is None or each.requires_grad
@@ -226,6 +241,7 @@ def _finish_step(session: Session, gauge: Gauge) -> None:
         gauge.shapes.latest,
         gauge.shapes.summary(),
         gauge.holders,
+        gauge.searched_growth_bytes,
         dict(gauge.phase_peaks),
         gauge.peak_phase,
         gauge.peak_bytes if card else None,

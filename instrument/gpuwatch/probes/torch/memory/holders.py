@@ -25,6 +25,7 @@ _CONTAINERS: Final = (dict, list, tuple, deque, set)
 _MOST_DEPTH: Final = 5
 _MOST_HOLDERS: Final = 4
 _MOST_ITEMS: Final = 20_000  # of one container
+_NODES_A_SECOND: Final = 300_000
 _MOST_OBJECTS: Final = 16  # in one container, whose attributes are searched too
 
 Owners = list[type]  # the classes of the objects that lead to a variable, innermost first
@@ -46,7 +47,8 @@ class Search:
         self._census = census
         self._first_node = first_node
         self._is_wanted = is_wanted
-        self._deadline = time.monotonic() + patience_s
+        self._deadline = time.thread_time() + patience_s
+        self._most_nodes = int(patience_s * _NODES_A_SECOND)
         self._visited: set[int] = set()
         self._nodes: set[Any] = set()
 
@@ -68,7 +70,7 @@ class Search:
         found: list[tuple[Holder, Owners]] = []
         single: list[tuple[str, Any, Owners]] = []
         waiting = deque((name, value, list[type](), 0) for name, value in variables)
-        while waiting and time.monotonic() < self._deadline:
+        while waiting and time.thread_time() < self._deadline:
             name, value, owners, depth = waiting.popleft()
             kind, inner = type(value), []
             if id(value) in self._visited or issubclass(kind, (type, ModuleType, FunctionType)):
@@ -103,13 +105,13 @@ class Search:
         return Holder(clean_text(name, 80), size_bytes + graph_bytes, count, None, graph_bytes)
 
     def _earlier_graphs(self, tensor: Any) -> int:
-        nodes = nodes_under([tensor], self._nodes) or []
+        nodes = nodes_under([tensor], self._nodes, self._most_nodes)
         earlier = (node for number, node in nodes if number < self._first_node)
         return self._census.add(saved for node in earlier for saved in saved_by(node))
 
     def _arrays_in(self, container: Any, depth: int) -> Iterator[Any]:
         for _, item in _items(container, _MOST_ITEMS):
-            if time.monotonic() > self._deadline:
+            if time.thread_time() > self._deadline:
                 return
             kind = type(item)
             if issubclass(kind, self._torch.Tensor) or (

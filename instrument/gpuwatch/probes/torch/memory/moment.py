@@ -136,7 +136,7 @@ class _Pass:
         names = {id(weight): clean_text(name) for name, weight in named_weights(models)}
         live = [each for each in tensors if each.grad_fn is not None]
         module = None
-        for number, node in reversed(nodes_under(live) or []):
+        for number, node in reversed(nodes_under(live)):
             if number < first_node:
                 continue
             if (weight := weight_of(node)) is not None:
