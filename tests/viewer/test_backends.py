@@ -51,7 +51,8 @@ def test_its_card_is_numbered_after_those_of_a_slower_backend(box, driver):
 
 def test_an_absent_make_is_named_only_where_there_is_no_card_at_all(box, driver):
     driver(INIT_ERROR=12)
-    assert box.json("--once")["gpu_error"] == "No NVIDIA driver found; No Acme card found"
+    absent = "No NVIDIA driver found; No AMD GPU found; No Acme card found"
+    assert box.json("--once")["gpu_error"] == absent
     plug_in(box)
     snapshot = box.json("--once")
     assert (shown(snapshot), snapshot["gpu_error"]) == ([(0, "Acme 1", 42)], None)

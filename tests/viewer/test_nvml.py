@@ -18,12 +18,12 @@ LOWERED = {"POWER_LIMIT_W": 300, "POWER_LIMIT_MAX_W": 700}
 # Its slow readings come at every sample. `{}` is the UUID that CUDA would give, or nothing.
 JOB = """
 import gpuwatch.sampling.gpu.nvidia.card
-gpuwatch.sampling.gpu.nvidia.card._SLOW_PERIOD_S = 0
+gpuwatch.sampling.gpu.nvidia.card.SLOW_PERIOD_S = 0
 gpuwatch.watch(); gpuwatch.step()
 from support.watched import session
 import time
 while session().claim is None: time.sleep(0.01)
-session().claim.uuids = set("{}".split())
+session().claim.ids = set("{}".split())
 input()
 """
 CARD, SECOND_SLICE = (f"000{s}fa4e-0000-4000-8000-000000000000" for s in (0, 2))

@@ -64,6 +64,10 @@ class Machine:
         return self.gpu_error
 
 
+def is_amd(sample: GpuSample) -> bool:
+    return (sample.uuid or "").startswith("AMD-")
+
+
 def is_at_power_limit(sample: GpuSample) -> bool:
     return bool((sample.clock_reasons or 0) & _POWER_CAP_BIT)
 

@@ -53,7 +53,7 @@ class GpuMonitor:
         start_thread: Callable[[str, Callable[[], None]], object] = start_daemon,
     ) -> None:
         self._clock_ns = clock_ns
-        self._options = CardOptions(counters, None if claim is None else lambda: claim.uuids)
+        self._options = CardOptions(counters, None if claim is None else lambda: claim.ids)
         self._claim = claim
         self._period_s = period_s
         self._start_thread = start_thread
@@ -75,7 +75,9 @@ class GpuMonitor:
         """Why there are no GPUs to show."""
         if self._cards:
             return None
-        return "; ".join(filter(None, map(self.error_of, BACKENDS))) or None
+        # Beside a driver that is there and fails, it is no news that another make is absent.
+        at_fault = [backend for backend in BACKENDS if backend.is_driver_loaded()] or BACKENDS
+        return "; ".join(filter(None, map(self.error_of, at_fault))) or None
 
     def error_of(self, backend: Backend) -> str | None:
         if self._is_hanging(backend):

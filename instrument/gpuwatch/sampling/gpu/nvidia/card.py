@@ -2,22 +2,20 @@
 
 import re
 import time
-from collections.abc import Callable
 from functools import partial
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 from msgspec.structs import replace
 
 from gpuwatch.records.structs import GpuProcess, GpuSample, GpuState, MigSlice
 from gpuwatch.sampling.gpu import missing
 from gpuwatch.sampling.gpu.backend import Card, CardOptions
+from gpuwatch.sampling.gpu.keeping import SLOW_PERIOD_S, Cache, EnergyMeter
 from gpuwatch.sampling.gpu.nvidia import gpm, mig, nvml
 from gpuwatch.sampling.gpu.nvidia.errors import Errors
 from gpuwatch.sampling.gpu.nvidia.nvml import pynvml
 from gpuwatch.sampling.host.machine import system_memory
 from gpuwatch.sampling.host.rates import Rates
-
-T = TypeVar("T")
 
 _INTEGRATED: Final = re.compile(r"GB10|Tegra|Orin|Thor|Xavier|nvgpu", re.IGNORECASE)
 _LOST: Final = (missing.GPU_IS_LOST, missing.RESET_REQUIRED, missing.UNKNOWN)
@@ -25,7 +23,6 @@ _NVLINK_KIB_OUT_AND_IN: Final = ((138, 0xFFFFFFFF), (139, 0xFFFFFFFF))
 _MIB: Final = 1 << 20
 # Process lists hold a driver-wide lock for milliseconds, which the job's own calls wait for.
 _PROCESSES_PERIOD_S: Final = 2.0
-_SLOW_PERIOD_S: Final = 10.0
 
 
 class NvidiaCard(Card):
@@ -42,9 +39,8 @@ class NvidiaCard(Card):
         self._handle: Any = None
         self._counters: dict[tuple[str | None, int | None] | None, gpm.Counters] = {}
         self._errors = Errors(self._calls)
-        self._cache: dict[str, tuple[float, Any]] = {}
-        self._energy_j = 0.0
-        self._last_energy: tuple[float, int | None] | None = None
+        self._cache = Cache()
+        self._energy = EnergyMeter()
         self._rates = Rates()
 
     def _connect(self) -> bool:
@@ -59,7 +55,7 @@ class NvidiaCard(Card):
     def ids(self) -> set[str]:
         if not self._connect():
             return set()
-        slices = self._cached("slice uuids", _SLOW_PERIOD_S, self._slices)
+        slices = self._cache.get("slice uuids", SLOW_PERIOD_S, self._slices)
         uuids = (self.uuid, *(part.uuid for part in slices))
         return {nvml.bare_uuid(uuid) for uuid in uuids if uuid}
 
@@ -83,7 +79,7 @@ class NvidiaCard(Card):
             return self.unread(t_ns, self._failure("GPU") or "lost")
         handle, read = self._handle, self._calls.read
         rates = read("utilisation", lambda: pynvml.nvmlDeviceGetUtilizationRates(handle))
-        slices = self._seldom_there("slices", _PROCESSES_PERIOD_S, self._read_slices)
+        slices = self._cache.seldom_there("slices", _PROCESSES_PERIOD_S, self._read_slices)
         own = self._own_slice
         # Until a job's slice is known, the card's figures would pass other jobs' off as its own.
         is_unplaced = bool(slices) and self._is_for_job
@@ -98,10 +94,10 @@ class NvidiaCard(Card):
         elif is_unplaced:
             used = total = None
         power_w = None if power_mw is None else power_mw / 1000
-        energy_j, energy_estimated = self._energy(power_w)
+        energy_j, energy_estimated = self._energy.add(power_w, self._energy_counter_mj())
         activity = {} if is_unplaced else self._activity(own, self._calls)
         pcie_out, pcie_in = activity.get(gpm.PCIE_OUT), activity.get(gpm.PCIE_IN)
-        processes = self._cached("processes", _PROCESSES_PERIOD_S, self._processes)
+        processes = self._cache.get("processes", _PROCESSES_PERIOD_S, self._processes)
         processes = processes or [process for part in slices for process in part.processes]
         return replace(
             self.unread(t_ns, "ok"),
@@ -132,9 +128,9 @@ class NvidiaCard(Card):
             nvlink_bytes_per_s=self._nvlink_rates(),
             processes=[] if is_unplaced else processes,
             slices=slices,
-            **self._cached("slow", _SLOW_PERIOD_S, self._slow_readings),
+            **self._cache.get("slow", SLOW_PERIOD_S, self._slow_readings),
             missing=dict(self._calls.missing),
-            new_ecc_errors=self._errors.new_ecc,
+            new_ecc_errors=self._errors.ecc.new,
         )
 
     def unread(self, t_ns: int, state: GpuState) -> GpuSample:
@@ -148,18 +144,6 @@ class NvidiaCard(Card):
         if missing.GPU_IS_LOST in codes or all(code in _LOST for code in codes):
             return "lost"
         return "denied" if all(code == missing.NO_PERMISSION for code in codes) else None
-
-    def _cached(self, key: str, period_s: float, read: Callable[[], T]) -> T:
-        now = time.monotonic()
-        if key not in self._cache or now - self._cache[key][0] >= period_s:
-            self._cache[key] = (now, read())
-        value: T = self._cache[key][1]
-        return value
-
-    def _seldom_there(self, key: str, period_s: float, read: Callable[[], T]) -> T:
-        """Caches what most cards do not have, and asks for it rarely until there is some."""
-        has_some = key in self._cache and self._cache[key][1]
-        return self._cached(key, period_s if has_some else _SLOW_PERIOD_S, read)
 
     def _slow_readings(self) -> dict[str, Any]:
         handle, read = self._handle, self._calls.read
@@ -192,21 +176,11 @@ class NvidiaCard(Card):
             self._counters[key] = gpm.Counters(calls, self._handle, part, self._options.counters)
         return self._counters[key].read()
 
-    def _energy(self, power_w: float | None) -> tuple[float | None, bool]:
-        now = time.monotonic()
-        counter_mj = self._calls.probe(
+    def _energy_counter_mj(self) -> int | None:
+        counter_mj: int | None = self._calls.probe(
             "energy", lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(self._handle)
         )
-        then, earlier_mj = self._last_energy or (now, counter_mj)
-        self._last_energy = (now, counter_mj)
-        # The counter starts again when the driver is reloaded.
-        if counter_mj is not None and earlier_mj is not None and counter_mj >= earlier_mj:
-            self._energy_j += (counter_mj - earlier_mj) / 1000
-        elif power_w is not None:
-            self._energy_j += power_w * (now - then)
-        else:
-            return None, False
-        return self._energy_j, counter_mj is None
+        return counter_mj
 
     def _nvlink_rates(self) -> tuple[float, float] | None:
         def totals_kib() -> list[int]:
@@ -216,7 +190,9 @@ class NvidiaCard(Card):
                     raise pynvml.NVMLError(field.nvmlReturn)
             return [f.value.uiVal if f.valueType == 1 else f.value.ullVal for f in fields]
 
-        totals = self._seldom_there("NVLink", 0, partial(self._calls.read, "NVLink", totals_kib))
+        totals = self._cache.seldom_there(
+            "NVLink", 0, partial(self._calls.read, "NVLink", totals_kib)
+        )
         out_kib, in_kib = totals or (None, None)
         out = self._rates.per_second("NVLink out", out_kib, time.monotonic_ns())
         into = self._rates.per_second("NVLink in", in_kib, time.monotonic_ns())
@@ -227,7 +203,9 @@ class NvidiaCard(Card):
         listed = partial(self._calls.processes, own.handle if own else self._handle)
         if self._is_for_job:
             return listed()
-        others = self._seldom_there("others", 0, lambda: listed("Graphics") + listed("MPSCompute"))
+        others = self._cache.seldom_there(
+            "others", 0, lambda: listed("Graphics") + listed("MPSCompute")
+        )
         processes = nvml.without_repeats(listed() + others)
         if not processes:
             return []
@@ -246,7 +224,7 @@ class NvidiaCard(Card):
         slices = [] if self._own_slice else self._slices()
         if slices and self._options.job_ids is not None:
             self._own_slice = mig.slice_of_this_job(slices, self._options.job_ids())
-            self._cache.pop("processes", None)
+            self._cache.forget("processes")
         return [] if self._own_slice else list(map(self._read_slice, slices))
 
     def _read_slice(self, part: mig.SliceHandle) -> MigSlice:

@@ -3,6 +3,7 @@
 from typing import Any, Final
 
 from gpuwatch.records.structs import CLEAN_UP_XID
+from gpuwatch.sampling.gpu.keeping import ErrorCount
 from gpuwatch.sampling.gpu.missing import NOT_SUPPORTED
 from gpuwatch.sampling.gpu.nvidia.nvml import NvmlCalls, pynvml
 
@@ -15,22 +16,14 @@ _MOST_EVENTS_AT_ONCE: Final = 256  # clean-up comes in bursts, and the next faul
 class Errors:
     def __init__(self, calls: NvmlCalls) -> None:
         self.xids: list[int] = []  # oldest first. Samples share the list, so it is never changed.
-        self.new_ecc = 0
+        self.ecc = ErrorCount()
         self._calls = calls
         self._events: Any = None
-        self._last_ecc: int | None = None
 
     def count_ecc(self, card: Any) -> int | None:
-        """Returns uncorrected errors since the driver loaded, and adds any rise to `new_ecc`."""
-        count: int | None = self._calls.read(
-            "ECC", lambda: pynvml.nvmlDeviceGetTotalEccErrors(card, 1, 0)
-        )
-        if count is not None:
-            if self._last_ecc is not None:
-                # A count that fell has started again from 0, after a reset.
-                self.new_ecc += count - self._last_ecc if count >= self._last_ecc else count
-            self._last_ecc = count
-        return count
+        """Returns uncorrected errors since the driver loaded."""
+        count = self._calls.read("ECC", lambda: pynvml.nvmlDeviceGetTotalEccErrors(card, 1, 0))
+        return self.ecc.note(count)
 
     def collect_xids(self, card: Any, instance: int | None) -> None:
         """Adds the new Xids to `xids`. With a MIG `instance`, those of other ones are left out."""
