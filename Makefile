@@ -91,7 +91,7 @@ scorecard-cuda: .venv-cuda/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(INSTALL) --editable ".[demo,parquet,wandb]" --group dev
+	$(INSTALL) --editable ".[attach,demo,parquet,wandb]" --group dev
 	touch $@
 
 .venv/frameworks: .venv/installed

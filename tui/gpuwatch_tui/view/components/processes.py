@@ -113,4 +113,7 @@ def brief(found: Sequence[ProcessRow], width: int, height: int) -> list[Line]:
     if (left := len(found) - len(shown)) and height > 0:
         more = f"{left:,} more processes" if shown else f"Processes on the GPUs: {left:,}"
         lines.append(clickable([(f"{more}. Press 6 for all", FAINT)], "6"))
+    elif len(lines) < height and any(row.owner.own and not row.job for row in shown):
+        hint = "To see where a process spends its time, press 6, choose it and press enter"
+        lines.append(clickable([(hint, FAINT)], "6"))
     return lines

@@ -1,11 +1,12 @@
-"""Every process on the GPUs, to sort, filter and signal."""
+"""Every process on the GPUs, to sort, filter, signal and look into."""
 
 import signal
 from collections.abc import Sequence
 from typing import ClassVar, Final
 
 from gpuwatch_tui.sources.live import local
-from gpuwatch_tui.view.components import hardware, panels, processes
+from gpuwatch_tui.sources.outside.sampler import OutsideSampler
+from gpuwatch_tui.view.components import hardware, outside, panels, processes
 from gpuwatch_tui.view.components.processes import ProcessRow, ProcessTable
 from gpuwatch_tui.view.components.scene import Scene
 from gpuwatch_tui.view.pages.base import ROOMY, Page, TablePage
@@ -24,7 +25,9 @@ class ProcessesPage(TablePage):
     clicks = ("pid", "column")
     shows_usage = True
     key_help: ClassVar = {
-        "I T K": "interrupt, terminate or kill the chosen process, if it is yours; y confirms"
+        "I T K": "interrupt, terminate or kill the chosen process, if it is yours; y confirms",
+        "6 enter": "see where the chosen process's time goes, by line. It needs py-spy, and no "
+        "edit to the script. A line that waits for the GPU counts like any other",
     }
 
     order = "GPU"
@@ -32,6 +35,13 @@ class ProcessesPage(TablePage):
     _chosen: str | None = None  # This names a process and not a position, since rows move.
     _question: tuple[ProcessRow, signal.Signals] | None = None
     _answer = ""
+    _inside: tuple[ProcessRow, OutsideSampler] | None = None  # It takes the place of the table.
+
+    @property
+    def overridden_keys(self) -> tuple[str, ...]:  # type: ignore[override]
+        if self._inside is not None:
+            return ("enter", "escape")
+        return () if self._at is None else ("enter",)
 
     @property
     def wants_every_key(self) -> bool:
@@ -47,6 +57,8 @@ class ProcessesPage(TablePage):
 
     def open(self, key: str, shown: Page) -> bool:
         """Opens for its table's keys too, on the pages that list some of the processes."""
+        if shown is not self or key == self.key:
+            self._leave_process()
         if shown.title in ("Overview", "GPUs") and key in ("s", "/", *_SIGNAL_KEYS):
             if key not in _SIGNAL_KEYS:  # The user has yet to see which process is chosen.
                 self.press(key)
@@ -55,7 +67,12 @@ class ProcessesPage(TablePage):
 
     def press(self, key: str) -> None:
         self._answer = ""
-        if key == "r":
+        if self._inside is not None:  # The table is hidden, so its keys do nothing.
+            if key in self.overridden_keys:
+                self._leave_process()
+        elif key == "enter" and self._at is not None:
+            self._look_into(self._rows[self._at])
+        elif key == "r":
             self.is_reversed = not self.is_reversed
         elif key not in _SIGNAL_KEYS:
             super().press(key)
@@ -65,6 +82,20 @@ class ProcessesPage(TablePage):
             self._answer = "Only your own processes, running on this machine, can be signalled."
         else:
             self._question = row, _SIGNAL_KEYS[key]
+
+    def _look_into(self, row: ProcessRow) -> None:
+        if row.owner.own is None:
+            self._answer = (
+                "Only your own processes, running on this machine, can be looked into. "
+                "On another machine, use gpuwatch stacks PID there."
+            )
+        else:
+            self._inside = row, OutsideSampler(row.owner.own, self.watcher.on_change)
+
+    def _leave_process(self) -> None:
+        if self._inside is not None:
+            self._inside[1].stop()
+        self._inside = None
 
     def type(self, key: str, character: str | None) -> None:
         if self._question is None:
@@ -77,13 +108,14 @@ class ProcessesPage(TablePage):
             self._answer = "Nothing was sent."
 
     def move(self, by: int) -> None:
-        if self._rows and self._question is None:
+        if self._rows and self._question is None and self._inside is None:
             at = by + (-1 if self._at is None else self._at)
             self._chosen, self._answer = self._rows[max(0, min(at, len(self._rows) - 1))].key, ""
 
     def cancel(self) -> None:
         # A question must not wait for a later `y` that was meant for something else.
         self._question, self._answer, self.is_typing = None, "", False
+        self._leave_process()
 
     def click(self, kind: str, which: str) -> None:
         if kind == "column":
@@ -92,6 +124,10 @@ class ProcessesPage(TablePage):
             self._chosen = which
 
     def draw(self, scene: Scene, width: int, height: int) -> list[Line]:
+        if self._inside is not None:
+            row, sampler = self._inside
+            sampler.keep_on_for(self.watcher.interval_s)
+            return outside.draw(scene, row, sampler.seen, width, height)
         everyone = processes.rows(scene)
         table = ProcessTable(everyone, width, with_usage=True)
         matching = [row for row in everyone if self.passes_filter(_words(row))]
@@ -140,7 +176,8 @@ class ProcessesPage(TablePage):
             return [self.filter_prompt(width)]
         if not (self._rows or self.wanted or self._answer):
             return []
-        hints = [key_hint("↑↓", "choose"), key_hint("s", "sort"), key_hint("r", "reverse")]
+        hints = [key_hint("↑↓", "choose") if self._at is None else key_hint("enter", "look in")]
+        hints += [key_hint("s", "sort"), key_hint("r", "reverse")]
         hints += [self.filter_hint(), key_hint("I", "interrupt"), key_hint("T", "terminate")]
         hints.append(key_hint("K", "kill"))
         return [*paragraph(self._answer, width, WARNING), *flowed(hints, width, gap=2)]
