@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
-from gpuwatch import settings
+from gpuwatch import settings, system
 from gpuwatch.notices import say
 
 T = TypeVar("T")
@@ -45,6 +45,10 @@ def _watch(choices: settings.Choices | None, is_inherited: bool = False) -> None
     """With no choices, `gpuwatch run` is calling, in any Python process under its command."""
     global _probes
     if not settings.is_on("GPUWATCH"):
+        return
+    if not system.IS_LINUX:
+        if "--multiprocessing-fork" not in sys.orig_argv:  # Each loader worker would say it again.
+            say(f"not watching, and training goes on (it needs Linux, and this is {system.NAME})")
         return
     try:
         from gpuwatch.probes import explicit, guard, lifecycle

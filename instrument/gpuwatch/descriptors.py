@@ -8,16 +8,20 @@ each is checked before it is used.
 import contextlib
 import ctypes
 import errno
-import fcntl
 import os
-import resource
 from collections.abc import Iterable
 from pathlib import Path
-from select import POLLIN, poll
 from typing import Final
 
-# Its calls keep the GIL, so the script does not run between a check and the use that follows.
-libc: Final = ctypes.PyDLL(None)
+from gpuwatch import system
+
+if system.IS_LINUX:  # A viewer on another system imports this module, and holds no descriptor.
+    import fcntl
+    import resource
+    from select import POLLIN, poll
+
+    # Its calls keep the GIL, so the script does not run between a check and the use that follows.
+    libc: Final = ctypes.PyDLL(None)
 
 MOST_HELD: Final = 32
 _HIGHEST: Final = 1024  # A higher number would enlarge the kernel's table, and slow each fork.
@@ -56,6 +60,7 @@ class Descriptor:
     @classmethod
     def open_in_kernel(cls, path: Path | str) -> "Descriptor":
         """Opens a file of /proc or /sys. That never blocks, so the script can wait for it."""
+        system.require_linux()
         fd = libc.open(os.fsencode(path), os.O_RDONLY | os.O_CLOEXEC)
         return cls(fd) if fd >= 0 else cls.open(path, os.O_RDONLY)  # That raises the reason.
 
@@ -112,4 +117,4 @@ def _close_all() -> None:
     _held.clear()
 
 
-os.register_at_fork(after_in_child=_close_all)
+system.after_fork(_close_all)

@@ -4,18 +4,17 @@ Ours are unknown to `threading`, since scripts count and join all the threads th
 """
 
 import contextlib
-import os
-import signal
 import threading
 from _thread import allocate_lock, get_ident, get_native_id, start_new_thread
 from collections.abc import Callable
 from typing import Final
 
-_FAULTS: Final = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+from gpuwatch import system
+
 _START_PATIENCE_S: Final = 1.0
 
 _running: set["Thread"] = set()
-os.register_at_fork(after_in_child=_running.clear)
+system.after_fork(_running.clear)
 
 
 class Flag:
@@ -60,7 +59,7 @@ class Thread:
         try:
             self.ident, self.native_id = get_ident(), get_native_id()
             _running.add(self)
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+            system.block_signals()
             self._started.set()
             work()
         finally:

@@ -3,9 +3,14 @@
 import os
 import sys
 
+from gpuwatch import system
 from gpuwatch_tui.commands import table
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs.printing import discard_output, tell
+
+# These start a job, or talk to one on this machine.
+_NEED_LINUX = ("demo", "exporter", "profile", "stacks")
+_NOT_ON_WINDOWS = ("run", "sync")  # On macOS, `run` starts its command, which is not watched.
 
 
 def main(words: list[str] | None = None) -> int:
@@ -17,6 +22,7 @@ def main(words: list[str] | None = None) -> int:
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     try:
         arguments = table.parser_for(first).parse_args(words if is_view else words[1:])
+        _check_system(first)
         return int(table.load(first).run(arguments))
     except KeyboardInterrupt:
         return 130
@@ -28,6 +34,16 @@ def main(words: list[str] | None = None) -> int:
         stop = "" if str(error).endswith(".") else "."
         tell(f"{error}{stop} Did you mean `gpuwatch {meant}`?" if meant else str(error))
         return 2
+
+
+def _check_system(command: str) -> None:
+    if (command in _NEED_LINUX and not system.IS_LINUX) or (
+        command in _NOT_ON_WINDOWS and system.IS_WINDOWS
+    ):
+        raise UsageError(
+            f"`gpuwatch {command}` does not work on {system.NAME}. Run it on the job's own "
+            "machine, or watch that from here with `gpuwatch --ssh HOST`."
+        )
 
 
 def _meant(words: list[str]) -> str | None:

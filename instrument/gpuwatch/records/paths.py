@@ -6,6 +6,7 @@ import re
 import stat
 from pathlib import Path
 
+from gpuwatch import system
 from gpuwatch.records import variables
 
 JOURNAL_SUFFIX = ".journal"
@@ -80,6 +81,7 @@ def socket_folder() -> Path:
     XDG_RUNTIME_DIR would be removed at logout. TMPDIR differs between a batch job and a shell, and
     can pass the 107 bytes that a socket's path may have.
     """
+    system.require_linux()
     folder = Path(_SOCKET_FOLDER.format(os.geteuid()))
     folder.mkdir(mode=0o700, exist_ok=True)
     require_private(folder)

@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> int:
     os.dup2(2, 1)  # what a library prints must not get into the stream
     streamer, code = Streamer(output), 0
     try:
-        streamer.serve(0)
+        streamer.serve(os.fdopen(0, "rb", buffering=0))
     except GarbledError as error:
         tell(f"the viewer's stream is garbled: {error}")
         code = 2

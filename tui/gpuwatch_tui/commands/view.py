@@ -8,9 +8,10 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
 import gpuwatch
+from gpuwatch import system
 from gpuwatch_tui.commands import display, options
 from gpuwatch_tui.errors import UsageError
-from gpuwatch_tui.outputs.printing import print_lines, unbroken
+from gpuwatch_tui.outputs.printing import print_lines, tell, unbroken
 from gpuwatch_tui.sources.journal.catalog import Catalog
 from gpuwatch_tui.sources.live.this_machine import ThisMachine
 from gpuwatch_tui.sources.live.watcher import PERIOD_S, Watcher
@@ -64,6 +65,10 @@ def run(arguments: Namespace) -> int:
         raise UsageError("--remote-path goes with --ssh")
     if arguments.wandb is not None and arguments.once:
         raise UsageError("--wandb does not go with --once: use `gpuwatch sync`")
+    if arguments.wandb is not None and system.IS_WINDOWS:
+        raise UsageError("--wandb does not work on Windows: use it where the job ran")
+    if system.IS_WINDOWS and not (arguments.once or arguments.plain) and sys.stdout.isatty():
+        tell("Windows has no live view, so here are plain lines. In WSL, the view works.")
     shown = display.chosen(arguments)
     if not arguments.ssh:
         return _present(ThisMachine(Catalog()), arguments, shown)
@@ -100,7 +105,8 @@ def _present(source: Source, arguments: Namespace, shown: display.Display) -> in
 def has_terminal() -> bool:
     streams = (sys.stdin, sys.stdout, sys.stderr)  # the view is drawn on the last
     is_tty = all(stream is not None and stream.isatty() for stream in streams)
-    return is_tty and os.environ.get("TERM", "") not in ("", "dumb", "unknown")
+    can_draw = not system.IS_WINDOWS and os.environ.get("TERM", "") not in ("", "dumb", "unknown")
+    return is_tty and can_draw
 
 
 def show(

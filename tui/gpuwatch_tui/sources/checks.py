@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
 
-from gpuwatch import settings
+from gpuwatch import settings, system
 from gpuwatch.records import paths
 from gpuwatch.records.structs import GpuSample
 from gpuwatch.sampling.gpu import BACKENDS
@@ -56,6 +56,9 @@ class Check(NamedTuple):
 
 
 def run_all(of_trackers: Iterable[Check] = ()) -> Iterator[Check]:
+    if not system.IS_LINUX:
+        yield from _as_a_viewer()
+        return
     if not settings.is_on("GPUWATCH"):
         yield Check("shim", "problem", "GPUWATCH=0 turns it off", "Unset GPUWATCH.")
     yield from _drivers()
@@ -64,6 +67,17 @@ def run_all(of_trackers: Iterable[Check] = ()) -> Iterator[Check]:
     yield _torch()
     if installed_version("torch"):
         yield _probes()
+
+
+def _as_a_viewer() -> Iterator[Check]:
+    advice = "From here, use gpuwatch --ssh HOST, report, compare and trace."
+    yield Check("system", "note", f"Jobs are watched on Linux, and this is {system.NAME}", advice)
+    if ssh := shutil.which("ssh"):
+        yield Check("ssh", "ok", ssh)
+    else:
+        yield Check("ssh", "problem", "There is no ssh on the PATH", "Install OpenSSH's client.")
+    if not system.IS_WINDOWS:
+        yield _terminal()
 
 
 def installed_version(package: str) -> str | None:

@@ -7,6 +7,7 @@ import select
 import signal
 import termios
 import threading
+import time
 from collections.abc import Callable
 
 from gpuwatch_tui.outputs.printing import can_draw_unicode
@@ -18,6 +19,7 @@ from gpuwatch_tui.view.pacing import Pacer
 
 _OUTPUT = 2  # where Textual draws
 _EXIT_TIMEOUT_S = 5.0
+_HANG_UP_CHECK_S = 0.5
 _CLICKS_AND_WHEEL_ON = b"\x1b[?1000h\x1b[?1006h"
 _CLICKS_AND_WHEEL_OFF = b"\x1b[?1006l\x1b[?1000l"
 
@@ -37,9 +39,9 @@ def show(
 
     def wait_for_hang_up() -> None:
         # When ssh drops without a SIGHUP, Textual would spin on the closed terminal for ever.
-        poller = select.poll()
-        poller.register(0, select.POLLHUP)
-        poller.poll()
+        # `poll` could wait for that on Linux, but on macOS it fails at once for a terminal.
+        while os.isatty(0):
+            time.sleep(_HANG_UP_CHECK_S)
         leave_at_once(signal.SIGHUP)
 
     async def run() -> None:

@@ -5,10 +5,9 @@ import contextlib
 import functools
 import os
 import sys
-import time
-from pathlib import Path
 from typing import Literal
 
+from gpuwatch import system
 from gpuwatch.records.structs import ProcessId
 from gpuwatch.sampling.host import kernel
 from gpuwatch.sampling.host.rates import optional
@@ -36,7 +35,7 @@ def running_s(process: ProcessId) -> float | None:
     """Returns the age of a process of this machine. No change of the clock moves it."""
     if process.start_ticks is None:
         return None
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - process.start_ticks / os.sysconf("SC_CLK_TCK")
+    return system.unsleeping_ns() / 1e9 - process.start_ticks / system.ticks_per_s()
 
 
 def has_the_hosts_pids() -> bool:
@@ -83,7 +82,7 @@ def _scheduled_ns(thread_id: int, column: int) -> int | None:
 
 @functools.cache
 def boot_id() -> str:
-    return optional(lambda: Path("/proc/sys/kernel/random/boot_id").read_text().strip()) or ""
+    return kernel.head_or_empty("/proc/sys/kernel/random/boot_id").decode().strip()
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import resource
 import socket
 from collections.abc import Collection
 from pathlib import Path
@@ -24,6 +23,8 @@ _QUEUED_MESSAGES: Final = 16
 @functools.cache
 def _most_sockets() -> int:
     """Returns how many may be open. It raises the soft limit, too low for a thousand ranks."""
+    import resource  # Windows lacks it, and has no job to open a socket to.
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < (wanted := min(hard, _MOST_DESCRIPTORS)):
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from gpuwatch import settings
+from gpuwatch import settings, system
 from gpuwatch.records import redaction
 from gpuwatch.records.structs import ProcessId
 from gpuwatch.sampling.gpu.monitor import GpuMonitor
@@ -120,7 +120,7 @@ def _owner(pid: int, is_local: bool) -> Owner:
             return Owner(process.username(), "ended, and not yet reaped")
         command = redaction.redact_command(process.cmdline()[:_MOST_ARGUMENTS])
         command[:1] = map(os.path.basename, command[:1])
-        own = identity if process.uids().real == os.getuid() else None
+        own = identity if system.IS_LINUX and process.uids().real == os.getuid() else None
         return Owner(process.username(), " ".join(command) or process.name(), own)
     except psutil.AccessDenied:
         return Owner(None, "no permission to look at it")

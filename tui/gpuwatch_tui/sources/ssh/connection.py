@@ -4,8 +4,6 @@ import contextlib
 import os
 import queue
 import re
-import select
-import signal
 import subprocess
 import sys
 import threading
@@ -14,10 +12,13 @@ from collections.abc import Iterator
 from typing import Final
 
 import gpuwatch
+from gpuwatch import system
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.sources.ssh import messages
+from gpuwatch_tui.sources.ssh.pipes import PipeReader
 from gpuwatch_tui.units import printable
 
+PROGRAM = ["ssh"]
 SILENCE_S = 30.0  # the host speaks every second
 _LOGIN_S: Final = 60.0
 _MOST_BANNER_BYTES: Final = 1 << 20
@@ -69,7 +70,7 @@ class SshLink:
     def __init__(self, host: str, path: str, may_prompt: bool, may_share: bool = True) -> None:
         options = [*_ALWAYS, *(() if may_prompt else _UNATTENDED)]
         options += [] if may_share else ["ControlPath=none"]
-        command = ["ssh", "-T", "-C", "-a", "-x", *(f"-o{option}" for option in options)]
+        command = [*PROGRAM, "-T", "-C", "-a", "-x", *(f"-o{option}" for option in options)]
         self._path = path
         self._may_prompt = may_prompt
         # A person who is logging in must see what ssh says, such as a code to enter elsewhere.
@@ -89,6 +90,8 @@ class SshLink:
             )
         except OSError as error:
             raise LinkError(f"cannot run ssh: {error.strerror}") from error
+        assert self._ssh.stdout is not None
+        self._output = PipeReader(self._ssh.stdout)
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
@@ -125,18 +128,18 @@ class SshLink:
 
     def close(self) -> None:
         self._outbox.put(None)
-        for ending in (signal.SIGTERM, signal.SIGKILL):
+        self._output.close()
+        for by_force in (False, True):
             if self._ssh.poll() is not None:
                 return
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                (os.kill if self._may_prompt else os.killpg)(self._ssh.pid, ending)
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                system.end_process(self._ssh.pid, not self._may_prompt, by_force)
                 self._ssh.wait(1)
 
     def _read(self, timeout_s: float | None, greeted: bool) -> bytes:
-        assert self._ssh.stdout is not None
-        if not select.select([self._ssh.stdout], [], [], timeout_s)[0]:
+        if (data := self._output.read(timeout_s)) is None:
             raise LinkError(f"no answer for {timeout_s:.0f} s", was_silent=True)
-        if data := os.read(self._ssh.stdout.fileno(), 1 << 16):
+        if data:
             return data
         raise self._why_it_ended(greeted)
 

@@ -1,11 +1,11 @@
 """All the hosts that the user named, as one list of runs."""
 
-import os
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Final
+from urllib.parse import quote
 
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.run import Run
@@ -36,6 +36,7 @@ class Fleet(Source):
             connection.check_host(name)
         self.lock = threading.Lock()
         self.hosts = [SshHost(name, path, self.lock) for name in names]
+        self._paths_there: dict[Path, bytes] = {}
         self.machine_turns = [self.place(host) for host in self.hosts if len(self.hosts) > 1]
         self._chosen: dict[str, SshHost] = {}  # by run id
 
@@ -86,7 +87,10 @@ class Fleet(Source):
         return badges
 
     def place(self, host: SshHost, there: bytes = b"") -> Path:
-        return Path(str(self.hosts.index(host)), os.fsdecode(there).lstrip("/"))
+        # Quoted, it holds nothing that this system's paths would read in their own way.
+        folder = Path(str(self.hosts.index(host)), quote(there).lstrip("/"))
+        self._paths_there[folder] = there
+        return folder
 
     def host_of(self, folder: Path | None) -> SshHost:
         return self.hosts[int(folder.parts[0]) if folder else 0]
@@ -129,8 +133,7 @@ class Fleet(Source):
         return self.place(host, run.folder)
 
     def follow(self, folder: Path, onward: bool = False, outline: bool = False) -> Mirror:
-        there = os.fsencode(Path("/", *folder.parts[1:]))
-        return self.host_of(folder).follow(folder, there, onward, outline)
+        return self.host_of(folder).follow(folder, self._paths_there[folder], onward, outline)
 
 
 def _short(name: str) -> str:

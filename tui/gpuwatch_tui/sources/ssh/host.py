@@ -1,7 +1,6 @@
 """What the viewer knows of one host, kept across any number of connections."""
 
 import itertools
-import os
 import queue
 import threading
 import time
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Final
 
 from gpuwatch.records.frames import NewerFormatError
+from gpuwatch.system import unsleeping_ns
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.machine import Machine, Owner
 from gpuwatch_tui.sources.source import Delay
@@ -23,11 +23,6 @@ _RETRY_REFUSED_S: Final = 180.0  # fail2ban's default bans five refusals in ten 
 _STEADY_S: Final = 10.0
 _STALE_S: Final = 3.0
 _CLOCK_DRIFT: Final = 1e-3
-
-
-def _here_ns() -> int:
-    """Reads a clock that, unlike Linux's monotonic one, goes on while a laptop sleeps."""
-    return time.clock_gettime_ns(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 class SshHost:
@@ -75,7 +70,7 @@ class SshHost:
 
     def now_ns(self) -> int:
         """Returns the present on the clock of `machine`."""
-        return _here_ns() + self._offset_ns
+        return unsleeping_ns() + self._offset_ns
 
     def check(self) -> None:
         """Raises if the link is down, for a command that needs an answer now."""
@@ -84,7 +79,7 @@ class SshHost:
 
     def find(self, wanted: str) -> Found:
         link = self._link
-        self._send(messages.Find(os.fsencode(wanted)))
+        self._send(messages.Find(wanted.encode(errors="surrogateescape")))
         while True:
             try:
                 return self._found.get(timeout=0.1)
@@ -200,7 +195,7 @@ class SshHost:
             # It has restarted, or the name leads to several machines: the clock is another.
             chosen, self.machine = self.machine.chosen, Machine(readings.name, readings.boot)
             self.machine.chosen = chosen
-        here_ns = _here_ns()
+        here_ns = unsleeping_ns()
         offset_ns = readings.t_ns - here_ns
         if self._offset_taken_ns is not None:
             # The message that was delayed least tells the time best, so a backlog shows as age.

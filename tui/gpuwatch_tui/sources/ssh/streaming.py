@@ -2,7 +2,6 @@
 
 import os
 import queue
-import select
 import sys
 import threading
 import time
@@ -20,6 +19,7 @@ from gpuwatch_tui.sources.live.watcher import PERIOD_S
 from gpuwatch_tui.sources.ssh import messages
 from gpuwatch_tui.sources.ssh.forwarder import Forwarder
 from gpuwatch_tui.sources.ssh.messages import Ask, Find, Found, Listed, Subscribe, Unsubscribe
+from gpuwatch_tui.sources.ssh.pipes import PipeReader
 
 # When a laptop sleeps or changes network, sshd can take hours to notice.
 PATIENCE_S = 60.0
@@ -41,17 +41,15 @@ class Streamer:
         self._polling: set[int] = set()
         self._next_listing = self._next_poll = 0.0
 
-    def serve(self, input_fd: int) -> None:
+    def serve(self, requests: BinaryIO) -> None:
         """Returns when the viewer has gone. This thread never writes or reads a disk, so nothing
         that blocks can keep it from noticing."""
         self._output.write(messages.GREETING)
         self._output.flush()
         for work in (self._send_readings, self._send_runs):
             threading.Thread(target=_or_exit, args=(work,), daemon=True).start()
-        parser = messages.parser_on_host()
-        while select.select([input_fd], [], [], PATIENCE_S)[0]:
-            if not (data := os.read(input_fd, 1 << 16)):
-                return
+        parser, pipe = messages.parser_on_host(), PipeReader(requests)
+        while data := pipe.read(PATIENCE_S):
             for message in parser.feed(data):
                 self._take(message)
 
