@@ -132,6 +132,31 @@ def test_a_history_on_a_slow_link_does_not_hold_up_the_present_of_another(box, l
     host.stdout.buffer.read()  # the box would take the rest for text
 
 
+def test_a_history_goes_no_faster_than_it_is_received_and_requests_pass_it(box, long_run):
+    host = box.start(*GPUWATCH, "_stream")
+    folder = os.fsencode(long_run.save(box.runs))
+    assert host.stdout.buffer.readline() == messages.GREETING
+    parser, received = messages.parser_on_viewer(), []
+    pieces = (received.append(len(data)) or data for data in iter(host.stdout.buffer.read1, b""))
+    said = (message for data in pieces for message in parser.feed(data))
+
+    def send(message):
+        os.write(host.stdin.fileno(), messages.encode(message))
+
+    send(messages.Ping(0))
+    send(messages.Subscribe(0, folder, True, {}))
+    next(m for m in said if isinstance(m, messages.Recorded))
+    for _ in range(2):
+        send(messages.Find(b"test"))
+        assert next(m for m in said if isinstance(m, messages.Found | messages.Polled)).run
+    assert sum(received) < 8 * messages.RECEIPT_BYTES
+    while not isinstance(next(said), messages.Polled):
+        send(messages.Ping(sum(received)))
+    assert sum(received) > 1 << 20
+    host.kill()
+    host.stdout.buffer.read()
+
+
 def test_a_viewer_of_a_parent_goes_on_to_the_run_that_it_spawns(box):
     script = """
         import gpuwatch, multiprocessing, sys

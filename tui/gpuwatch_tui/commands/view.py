@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import sys
+import threading
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
@@ -17,6 +19,8 @@ from gpuwatch_tui.sources.live.this_machine import ThisMachine
 from gpuwatch_tui.sources.live.watcher import PERIOD_S, Watcher
 from gpuwatch_tui.sources.source import Source
 from gpuwatch_tui.trackers.live import LiveUploads
+
+_VIEW = "gpuwatch_tui.view.terminal"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -76,6 +80,9 @@ def run(arguments: Namespace) -> int:
 
     path = "gpuwatch" if arguments.remote_path is None else arguments.remote_path
     with contextlib.closing(Fleet(arguments.ssh, path)) as fleet:
+        if has_terminal() and not (arguments.once or arguments.plain):
+            # Logging in takes a dozen round trips, which is time enough to load the view.
+            threading.Thread(target=importlib.import_module, args=[_VIEW]).start()
         fleet.connect()
         return _present(fleet, arguments, shown)
 

@@ -77,6 +77,7 @@ class SshLink:
         self._echoes = may_prompt and sys.stderr is not None and sys.stderr.isatty()
         self._said: deque[str] = deque(maxlen=8)
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self.send(messages.Ping(0))  # The host then knows that receipts will come.
         self._early = b""
         try:
             # BatchMode does not reach a ProxyJump's ssh, so that gets no terminal and no askpass.
@@ -119,7 +120,11 @@ class SshLink:
     def receive(self) -> Iterator[messages.ToViewer]:
         """Yields the host's messages, until it raises a LinkError."""
         parser, data = messages.parser_on_viewer(), self._early
+        received = acknowledged = 0
         while True:
+            received += len(data)
+            if received - acknowledged >= messages.RECEIPT_BYTES:
+                self.send(messages.Ping(acknowledged := received))
             try:
                 yield from parser.feed(data)
             except messages.GarbledError as error:

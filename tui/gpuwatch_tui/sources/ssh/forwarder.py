@@ -12,8 +12,8 @@ from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import Start
 from gpuwatch_tui.model.steps import Unread
 from gpuwatch_tui.model.updates import Liveness, RankLeft, RankNews, Update
-from gpuwatch_tui.sources.journal.sampling import DETAIL, OUTLINE
-from gpuwatch_tui.sources.live.follower import Follower
+from gpuwatch_tui.sources.journal.sampling import DETAIL
+from gpuwatch_tui.sources.live.follower import SLIM_OUTLINE, Follower
 from gpuwatch_tui.sources.ssh import messages
 from gpuwatch_tui.sources.ssh.messages import NOWHERE, Subscribe, ToViewer, position
 
@@ -38,7 +38,8 @@ class Forwarder(Follower):
         self._meanwhile = meanwhile
         self._had = dict(wanted.after)  # by the viewer, when it subscribed
         self._told: dict[int, Liveness | None] = {}  # by rank; None if it must be told again
-        folder, depth = Path(os.fsdecode(wanted.folder)), OUTLINE if wanted.outline else DETAIL
+        folder = Path(os.fsdecode(wanted.folder))
+        depth = SLIM_OUTLINE if wanted.outline else DETAIL
         super().__init__(folder, None, wanted.onward, depth, lambda _: meanwhile())
 
     def poll(self) -> None:

@@ -24,6 +24,7 @@ VERSION: Final = 1
 GREETING: Final = f"\0gpuwatch stream {VERSION} {gpuwatch.__version__}\n".encode()
 ANY_GREETING: Final = re.compile(rb"\0gpuwatch stream (\d{1,9}) ([!-~]{1,64})\n")
 PING_PERIOD_S: Final = 2.0
+RECEIPT_BYTES: Final = 16 << 10
 
 _LENGTH: Final = struct.Struct("<I")
 
@@ -36,7 +37,9 @@ def position(process: Process) -> Position:
 
 
 class Ping(Record, tag=1, frozen=True):
-    """The viewer is still there."""
+    """The viewer is still there. It also says so after each `RECEIPT_BYTES`."""
+
+    received_bytes: int | None = None  # since the greeting
 
 
 class Find(Record, tag=2, frozen=True):

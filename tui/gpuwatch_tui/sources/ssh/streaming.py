@@ -1,5 +1,6 @@
 """The host's end of the link. It reads and forwards, and lives only while a viewer listens."""
 
+import contextlib
 import os
 import queue
 import sys
@@ -7,6 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import BinaryIO, Final
 
 from gpuwatch.records.requests import decode_request
@@ -20,10 +22,12 @@ from gpuwatch_tui.sources.ssh import messages
 from gpuwatch_tui.sources.ssh.forwarder import Forwarder
 from gpuwatch_tui.sources.ssh.messages import Ask, Find, Found, Listed, Subscribe, Unsubscribe
 from gpuwatch_tui.sources.ssh.pipes import PipeReader
+from gpuwatch_tui.sources.ssh.window import SendWindow
 
 # When a laptop sleeps or changes network, sshd can take hours to notice.
 PATIENCE_S = 60.0
 _POLL_PERIOD_S: Final = 0.5  # a job's heartbeat
+_ROOM_CHECK_S: Final = 0.05
 _MOST_ENDED_RUNS: Final = 100
 _MOST_SUBSCRIPTIONS: Final = 128
 
@@ -32,6 +36,7 @@ class Streamer:
     def __init__(self, output: BinaryIO) -> None:
         self._output = output
         self._writing = threading.Lock()
+        self._window = SendWindow()
         self._catalog = Catalog()
         self._here = ThisMachine(self._catalog)
         self._listed: dict[bytes, Listed] = {}
@@ -56,12 +61,15 @@ class Streamer:
     def _take(self, message: messages.ToHost) -> None:
         match message:
             case Subscribe() if len(self._forwarders) < _MOST_SUBSCRIPTIONS:
-                forwarder = Forwarder(message, self._send, self._keep_up)
+                forwarder = Forwarder(message, self._send, partial(self._meanwhile, message))
                 self._forwarders.setdefault(message.number, forwarder)
             case Unsubscribe() if (unwanted := self._forwarders.get(message.number)) is not None:
                 unwanted.is_wanted = False
             case Find() | Ask() if not self._requests.full():
                 self._requests.put(message)
+            case messages.Ping(int(received_bytes)):
+                self._window.note_receipt(received_bytes)
+                return
             case _:
                 return
         self._wake.set()
@@ -70,6 +78,7 @@ class Streamer:
         encoded = messages.encode(message)
         with self._writing:
             self._output.write(encoded)
+            self._window.sent_bytes += len(encoded)
             if not isinstance(message, messages.Recorded):  # a Polled follows those
                 self._output.flush()
 
@@ -97,22 +106,40 @@ class Streamer:
     def _send_runs(self) -> None:
         while True:
             self._wake.clear()
-            # Requests run last, so that a run has found its sockets before it is asked.
-            requests = [self._requests.get() for _ in range(self._requests.qsize())]
-            self._poll_all()
-            for request in requests:
-                if isinstance(request, Find):
-                    self._send(self._find(os.fsdecode(request.wanted)))
-                elif request.number in self._forwarders and (
-                    asked := decode_request(request.request)
-                ):
-                    self._forwarders[request.number].ask(asked)
+            self._serve_all()
             self._wake.wait(_POLL_PERIOD_S)
 
-    def _keep_up(self) -> None:
-        """Polls the other runs while one's history is read, since their present must not wait."""
-        if time.monotonic() >= self._next_poll:
-            self._poll_all()
+    def _serve_all(self) -> None:
+        # Requests run last, so that a run has found its sockets before it is asked.
+        requests = [self._requests.get() for _ in range(self._requests.qsize())]
+        self._poll_all()
+        for request in requests:
+            self._answer(request)
+
+    def _answer(self, request: Find | Ask) -> None:
+        if isinstance(request, Find):
+            self._send(self._find(os.fsdecode(request.wanted)))
+        elif (forwarder := self._forwarders.get(request.number)) is None:
+            return
+        elif not forwarder.has_reported:  # Its own history is still being read.
+            with contextlib.suppress(queue.Full):
+                self._requests.put_nowait(request)
+        elif asked := decode_request(request.request):
+            forwarder.ask(asked)
+
+    def _meanwhile(self, wanted: Subscribe) -> None:
+        """Is called all through the reading of a run. The others' present and the user's requests
+        must not wait for it, here or on the link. An outline is itself the present."""
+        forwarder = self._forwarders[wanted.number]
+        is_history = not (wanted.outline or forwarder.has_reported)
+        while True:
+            if time.monotonic() >= self._next_poll:
+                self._serve_all()
+            if not (is_history and forwarder.is_wanted) or self._window.wait_for_room(0):
+                return
+            with self._writing:
+                self._output.flush()
+            self._window.wait_for_room(_ROOM_CHECK_S)
 
     def _poll_all(self) -> None:
         self._next_poll = time.monotonic() + _POLL_PERIOD_S
