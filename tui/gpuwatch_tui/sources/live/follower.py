@@ -27,7 +27,6 @@ from gpuwatch_tui.sources.live.tcp_rank import TcpRank
 
 # For a link, which may be slow. Rank 0 stands for the job, so the other ranks give way.
 SLIM_OUTLINE: Final = sampling.OUTLINE._replace(others_bytes=64 << 10)
-_OUTLINES: Final = (sampling.OUTLINE, SLIM_OUTLINE)
 _SHORT_BYTES: Final = 1 << 20  # so quick to read that an outline first would only flicker
 _FIRST_ANSWER_S: Final = 1.0
 _CATCHING_UP_S: Final = 0.5  # of each later poll, while another node's history is coming
@@ -114,7 +113,7 @@ class Follower:
             raise UsageError(f"cannot open {self.folder}: {error}") from error
         journals = [each.journal_reader for each in self._readers.values() if each.journal_reader]
         self._apply(Damaged(self._damaged_earlier + sum(journal.damaged for journal in journals)))
-        if self._depth in _OUTLINES:
+        if self._depth in (sampling.OUTLINE, SLIM_OUTLINE):
             self._depth = sampling.DETAIL  # for journals that appear later
             self.is_outline = self.run.has_unread_parts or any(r.has_skipped for r in journals)
             self._apply(Loaded(0.0 if self.is_outline else 1.0))
@@ -153,7 +152,7 @@ class Follower:
             # A full collection would stop the screen for a second, and history holds no cycles.
             self._thresholds = self._thresholds or gc.get_threshold()
             gc.set_threshold(*_SPARING_THRESHOLDS)
-        if self._depth in _OUTLINES and self._progress.total_bytes <= _SHORT_BYTES:
+        if self._depth is sampling.OUTLINE and self._progress.total_bytes <= _SHORT_BYTES:
             self._depth = sampling.DETAIL
         shares = self._depth.shares(self._journals) if self._depth else {}
         # Attempts are read in turn, since each counts on from where all ranks left off.

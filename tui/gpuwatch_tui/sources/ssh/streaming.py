@@ -46,14 +46,14 @@ class Streamer:
         self._polling: set[int] = set()
         self._next_listing = self._next_poll = 0.0
 
-    def serve(self, requests: BinaryIO) -> None:
+    def serve(self, from_viewer: BinaryIO) -> None:
         """Returns when the viewer has gone. This thread never writes or reads a disk, so nothing
         that blocks can keep it from noticing."""
         self._output.write(messages.GREETING)
         self._output.flush()
         for work in (self._send_readings, self._send_runs):
             threading.Thread(target=_or_exit, args=(work,), daemon=True).start()
-        parser, pipe = messages.parser_on_host(), PipeReader(requests)
+        parser, pipe = messages.parser_on_host(), PipeReader(from_viewer)
         while data := pipe.read(PATIENCE_S):
             for message in parser.feed(data):
                 self._take(message)
