@@ -67,6 +67,8 @@ bench: .venv/installed
 	-$(BIN)/python benchmarks/viewer.py
 	-$(BIN)/python benchmarks/ranks.py
 	-$(BIN)/python benchmarks/history.py
+	-$(BIN)/python benchmarks/remote_history.py
+	-$(BIN)/python benchmarks/outside.py
 	$(if $(TRACE),$(BIN)/python benchmarks/traces.py $(TRACE))
 
 # torch's own tests, with and without gpuwatch. TORCH_TESTS is the `test` folder of its source.

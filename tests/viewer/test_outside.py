@@ -51,7 +51,11 @@ def stuck(box):
 
 
 def ends(answer):
-    return [(stack["owner"], stack["frames"][-1]["line"]) for stack in answer["stacks"]]
+    return [
+        (stack["owner"], stack["frames"][-1]["line"])
+        for stack in answer["stacks"]
+        if stack["frames"]
+    ]
 
 
 def test_a_stuck_script_shows_its_threads_and_workers_even_when_stopped(box, stuck):
@@ -72,10 +76,23 @@ def test_a_stuck_script_shows_its_threads_and_workers_even_when_stopped(box, stu
     assert psutil.Process(stuck.pid).status() == psutil.STATUS_STOPPED
 
 
+def test_spawned_workers_are_sampled_without_the_helpers_of_multiprocessing(box):
+    script = """
+        import multiprocessing, time
+        def load():
+            print(flush=True); time.sleep(600)  # worker
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process(target=load).start()
+    """
+    pid = start(box, script).pid
+    workers = [each for each in line_shares(pid, py_spy.record(pid, 1)) if each.who == "workers"]
+    assert [(each.share, each.place.line) for each in workers] == [(1, box.line("# worker"))]
+
+
 def test_what_is_no_python_process_gets_one_clear_line(box):
     other = box.start("sleep", "600")
     result = box.gpuwatch("stacks", str(other.pid))
-    assert result.returncode == 1 and f"rocess {other.pid} " in result.stdout
+    assert result.returncode == 1 and f"process {other.pid}" in result.stdout
     for pid in ("0", "9999999"):
         result = box.gpuwatch("stacks", pid)
         assert result.returncode == 2 and f"no process has the pid {pid}" in result.stderr

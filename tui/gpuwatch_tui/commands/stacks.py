@@ -1,5 +1,6 @@
 """`gpuwatch stacks [RUN]`: shows where each thread and worker is, of a job or of any process."""
 
+import re
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
@@ -19,7 +20,7 @@ from gpuwatch_tui.sources.outside.py_spy import CannotLookError, NotPythonError
 
 _PATIENCE_S = 3.0
 _SILENT = "no answer: it is stopped, or a call is holding the GIL"
-_LONGEST_PID = 7  # digits
+_PID = re.compile(r"[0-9]{1,7}")
 
 
 class Answer(NamedTuple):
@@ -40,9 +41,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    jobs = [entry for entry in Catalog().entries() if entry.state == "running"]
-    pid = _as_pid(arguments.run, jobs)
-    answers = _ask(arguments.run) if pid is None else _look_into(pid, jobs)
+    is_number = _PID.fullmatch(arguments.run or "")
+    answers = _by_number(arguments.run) if is_number else _ask(arguments.run)
     if arguments.json:
         print_json({"ranks": [_as_object(answer) for answer in answers]})
     else:
@@ -51,19 +51,18 @@ def run(arguments: Namespace) -> int:
     return int(any(answer.error for answer in answers))
 
 
-def _as_pid(wanted: str | None, jobs: list[Entry]) -> int | None:
+def _by_number(wanted: str) -> list[Answer]:
     """A number may also be a run's name or the start of its id. A running job comes first."""
-    if not (wanted and wanted.isascii() and wanted.isdecimal() and len(wanted) <= _LONGEST_PID):
-        return None
-    if any(job.name == wanted or job.id.startswith(wanted) for job in jobs):
-        return None
-    if int(wanted) and psutil.pid_exists(int(wanted)):
-        return int(wanted)
-    try:
-        Catalog().find(wanted)
-    except UsageError:
-        raise UsageError(f"no process has the pid {wanted}, and no run is called that") from None
-    return None
+    catalog = Catalog()
+    jobs = [entry for entry in catalog.entries() if entry.state == "running"]
+    if not any(job.name == wanted or job.id.startswith(wanted) for job in jobs):
+        if int(wanted) and psutil.pid_exists(int(wanted)):
+            return _look_into(int(wanted), jobs)
+        try:
+            catalog.find(wanted)
+        except UsageError:
+            raise UsageError(f"no process has the pid {wanted}, and no run has that name") from None
+    return _ask(wanted)
 
 
 def _look_into(pid: int, jobs: list[Entry]) -> list[Answer]:

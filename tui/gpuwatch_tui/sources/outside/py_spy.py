@@ -128,7 +128,8 @@ def _thread(pid: int, number: str, name: str | None) -> Thread:
 
 def _place(file: str, line: int, function: str) -> Place:
     is_library = origins.is_installed(file) or bool(_ANY_STANDARD_LIBRARY.search(file))
-    return Place(file, line, function, is_library)
+    # multiprocessing starts its helpers with `python -c`.
+    return Place(file, line, function, is_library or file == "<string>")
 
 
 def _since_the_fork(places: Iterable[Place]) -> Frames:
@@ -174,7 +175,9 @@ def _failure(pid: int, said: str) -> CannotLookError:
     if _DENIED.search(said) or refusals.is_refused(pid):
         return CannotLookError(refusals.explain(pid))
     if _NOT_PYTHON.search(said):
-        return NotPythonError(f"Process {pid} does not run Python.")
+        return NotPythonError(
+            f"py-spy finds no Python in process {pid}, or one that is too new for it."
+        )
     reason = said.strip().partition("\n")[0].removeprefix("Error: ").rstrip(".")
     advice = " A newer py-spy may know its Python." if "version" in reason.lower() else ""
     return FailedReadError(f"py-spy could not read process {pid}: {reason or 'it failed'}.{advice}")

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from gpuwatch.records.structs import Stack
 from gpuwatch.sampling.stacks.origins import module_name
 from gpuwatch_tui import units
-from gpuwatch_tui.model.outside import MAIN, WORKERS, LineShare
+from gpuwatch_tui.model.outside import MAIN, WORKERS, Frames, LineShare
 from gpuwatch_tui.outputs.phrases import ADD_THE_LINE
 from gpuwatch_tui.sources.outside.sampler import Seen
 from gpuwatch_tui.view.components import colours, hardware, history, panels, phases
@@ -98,15 +98,20 @@ def _call(line: LineShare) -> str:
     return f"{module_name(line.call.file).partition('.')[0]}: {line.call.function}"
 
 
+def _stack(frames: Frames, width: int, height: int) -> list[Line]:
+    """Where the whole stack does not fit, the user's own frames say most."""
+    stack = Stack("The main thread's latest stack", list(frames))
+    if len(frames) >= height and (own := [place for place in frames if not place.library]):
+        stack = Stack(f"{stack.owner}: your code", own)
+    return phases.stack_of(stack, width, None if len(stack.places) < height else height - 2)
+
+
 def _stack_and_load(
     scene: Scene, track: GpuTrack | None, seen: Seen, width: int, height: int
 ) -> list[Line]:
     has_both = bool(seen.stack) and track is not None and width >= _SIDE_BY_SIDE_FROM
     stack_width = width * 3 // 5 if has_both else width
-    drawn: list[Line] = []
-    if seen.stack:
-        stack = Stack("The main thread's latest stack", list(seen.stack))
-        drawn = phases.stack_of(stack, stack_width - 2, height - 2)
+    drawn = _stack(seen.stack, stack_width - 2, height) if seen.stack else []
     if track is None or (drawn and not has_both):
         return drawn
     plot = history.UTILISATION._replace(title=f"utilisation, GPU {track.sample.index}")
