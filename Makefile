@@ -67,6 +67,8 @@ bench: .venv/installed
 	-$(BIN)/python benchmarks/viewer.py
 	-$(BIN)/python benchmarks/ranks.py
 	-$(BIN)/python benchmarks/history.py
+	-$(BIN)/python benchmarks/remote_history.py
+	-$(BIN)/python benchmarks/outside.py
 	$(if $(TRACE),$(BIN)/python benchmarks/traces.py $(TRACE))
 
 # torch's own tests, with and without gpuwatch. TORCH_TESTS is the `test` folder of its source.
@@ -91,7 +93,7 @@ scorecard-cuda: .venv-cuda/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(INSTALL) --editable ".[demo,parquet,wandb]" --group dev
+	$(INSTALL) --editable ".[attach,demo,parquet,wandb]" --group dev
 	touch $@
 
 .venv/frameworks: .venv/installed

@@ -7,6 +7,7 @@ from pathlib import Path
 from gpuwatch.descriptors import Descriptor
 from gpuwatch.records.frames import MAX_PAYLOAD_BYTES, Frame, FrameParser, last_frame
 from gpuwatch.records.structs import Start
+from gpuwatch.system import read_at
 
 _CHUNK_BYTES = 1 << 20
 _PEEK_BYTES = 4096
@@ -74,7 +75,7 @@ class JournalReader:
 def read_bytes(path: Path, offset: int, length: int) -> bytes:
     # NFS shows another node's appends only to a file that is opened anew.
     with open(path, "rb", buffering=0) as file:
-        return os.pread(file.fileno(), length, offset)
+        return read_at(file.fileno(), length, offset)
 
 
 def opening_frame(path: Path) -> Frame | None:

@@ -13,7 +13,8 @@ from gpuwatch.records.structs import Environment, clean_text
 _VARIABLES: Final = re.compile(
     r"(OMP|MKL|OPENBLAS|NUMEXPR|GOMP|KMP|NCCL|GLOO|CUBLAS|CUDNN|XLA|TORCH_NCCL|TORCH_CUDNN)_\w+"
     r"|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|LAUNCH_BLOCKING|MODULE_LOADING|DEVICE_MAX_CONNECTIONS)"
-    r"|PYTORCH_(CUDA_)?ALLOC_CONF|PYTORCH_NO_CUDA_MEMORY_CACHING|NVIDIA_TF32_OVERRIDE"
+    r"|(HIP|ROCR)_VISIBLE_DEVICES|HIP_LAUNCH_BLOCKING|HSA_OVERRIDE_GFX_VERSION|(RCCL|MIOPEN)_\w+"
+    r"|PYTORCH_(CUDA_|HIP_)?ALLOC_CONF|PYTORCH_NO_CUDA_MEMORY_CACHING|NVIDIA_TF32_OVERRIDE"
     r"|TORCH_(DISTRIBUTED_DEBUG|LOGS|COMPILE_DEBUG|USE_CUDA_DSA)|TORCHDYNAMO_DISABLE"
     r"|TOKENIZERS_PARALLELISM|MALLOC_ARENA_MAX|(LOCAL_)?WORLD_SIZE"
     r"|SLURM_(JOB_ID|CPUS_PER_TASK|NTASKS|NNODES)"
@@ -64,6 +65,7 @@ def describe(directory: str) -> Environment:
 def _versions() -> dict[str, str]:
     found = {name: _version_of(name) for name in _PACKAGES}
     found |= {"python": platform.python_version(), "cuda": _held_by("torch.version").get("cuda")}
+    found["rocm"] = _held_by("torch.version").get("hip")
     return {name: clean_text(version, 64) for name, version in found.items() if version}
 
 

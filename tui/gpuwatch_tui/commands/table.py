@@ -37,7 +37,10 @@ COMMANDS = {
     "profile": Command(
         "profile the next steps of a running job", ("profile", "profile exp-7 --steps 10 --rank 0")
     ),
-    "stacks": Command("show where a running job is", ("stacks", "stacks exp-7")),
+    "stacks": Command(
+        "show where a running job, or any Python process, is",
+        ("stacks", "stacks exp-7", "stacks 41872"),
+    ),
     "trace": Command(
         "summarise profiler trace files", ("trace logs/", "trace before.json.gz after.json.gz")
     ),

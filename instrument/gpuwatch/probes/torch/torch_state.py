@@ -95,9 +95,8 @@ def _index_of(where: Any) -> int | None:
 def _time_on_device(session: Session, torch: Any, index: int) -> CudaDevice:
     detector = session.detector
     device = CudaDevice(torch, index, detector, session.state(TorchState).capturing)
-    uuid = getattr(torch.cuda.get_device_properties(index), "uuid", None)
-    if uuid is not None and session.claim is not None:
-        session.claim.uuids = {str(uuid).lower()}
+    if session.claim is not None:
+        session.claim.note_device(torch.cuda.get_device_properties(index))
     session.phases.clock = DeviceClock(
         detector.ledger,
         device,

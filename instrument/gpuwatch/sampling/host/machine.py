@@ -8,11 +8,11 @@ from gpuwatch.records.structs import HostSample, clean_text
 from gpuwatch.sampling.host import kernel
 from gpuwatch.sampling.host.cgroup import CgroupReader, oom_kills
 from gpuwatch.sampling.host.rates import Rates, optional
+from gpuwatch.system import ticks_per_s
 
 # Their traffic is counted again on the device beneath, or never leaves the machine.
 _VIRTUAL_DISKS = re.compile(r"loop|z?ram|dm-|md\d")
 _VIRTUAL_NETWORKS = re.compile(r"lo$|veth|docker|br-|virbr|cni|flannel|cali|bond|.*\.\d+$")
-_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
 
 class HostReader:
@@ -81,7 +81,7 @@ def system_memory() -> tuple[int | None, int | None]:
 def _busy_cpu_s() -> float:
     _, user, nice, system, _, _, irq, softirq, _ = kernel.head("/proc/stat").split(None, 8)
     # Guest time is part of user time already, and stolen time is no work of this machine's.
-    return sum(map(int, (user, nice, system, irq, softirq))) / _TICKS_PER_S
+    return sum(map(int, (user, nice, system, irq, softirq))) / ticks_per_s()
 
 
 def _network_bytes() -> dict[str, int]:

@@ -5,7 +5,7 @@ from gpuwatch_tui.diagnosis.rule import Case, rule
 from gpuwatch_tui.model.machine import fault_xids, first_ecc_count, with_ecc_since
 from gpuwatch_tui.model.series import Series
 
-_SEE_DMESG = "Look for Xid errors in dmesg."
+_SEE_DMESG = "Look for Xid or amdgpu errors in dmesg."
 _RECOVERED = {
     "lost": "was lost for a while, and is back",
     "unresponsive": "did not answer the driver for a while",

@@ -5,7 +5,13 @@ from gpuwatch.records.structs import GpuSample
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.finding import Finding, costliest
 from gpuwatch_tui.diagnosis.rule import Case, Loss, rule
-from gpuwatch_tui.model.machine import POWER_CAP, clock_faults, power_headroom, throttle_reasons
+from gpuwatch_tui.model.machine import (
+    POWER_CAP,
+    clock_faults,
+    is_amd,
+    power_headroom,
+    throttle_reasons,
+)
 from gpuwatch_tui.model.series import mean_over_time
 
 # A healthy card under full load sits at its power cap, somewhat under its top clock.
@@ -38,7 +44,8 @@ def _finding(
     else:
         reason = POWER_CAP
         limits = f"{last.power_limit_w:,.0f} W to {last.power_limit_max_w:,.0f} W"
-        advice = f"Raise its power limit from {limits} with nvidia-smi -pl, as root."
+        command = "amd-smi set --power-cap" if is_amd(last) else "nvidia-smi -pl"
+        advice = f"Raise its power limit from {limits} with {command}, as root."
         assumption += ", and the clock at best in step with the limit"
     clock = f"{last.sm_clock_mhz:,} of {last.sm_clock_max_mhz:,} MHz"
     heat, power = units.with_unit(last.temperature_c, "°C"), units.with_unit(last.power_w, " W")

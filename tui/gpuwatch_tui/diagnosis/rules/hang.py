@@ -65,7 +65,7 @@ def check(case: Case) -> Finding | None:
         summary = f"No heartbeat for {units.elapsed(silent_s)}: a call is holding the GIL"
         if process.liveness.status == "unknown":
             summary = f"No heartbeat for {units.elapsed(silent_s)}: it is dead, stopped or cut off"
-        advice = "py-spy dump can show where it is."
+        advice = "On its machine, gpuwatch stacks PID can show where it is."
     elif is_live:
         advice += " gpuwatch stacks shows every thread."
     usual = units.duration(usual_ns and usual_ns / 1e9)

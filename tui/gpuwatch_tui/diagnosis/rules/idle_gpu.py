@@ -5,7 +5,8 @@ from gpuwatch_tui.diagnosis.rule import Case, rule
 
 _MOVE = "Move the model and each batch there with .to(device)."
 _SPREAD = "Spread the work with DistributedDataParallel, or hide it with CUDA_VISIBLE_DEVICES."
-_INSTALL = "This torch was built without CUDA: install a CUDA build."
+_INSTALL = "This torch was built without CUDA or ROCm: install the build for your GPU."
+_HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 @rule("idle_gpu")
@@ -23,10 +24,10 @@ def check(case: Case) -> Finding | None:
     on_cpu = process.settings is not None and not window.last.device_timed and not process.gpus
     if not on_cpu or environment is None or unused is None or not unused.indices:
         return None
-    if environment.variables.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if any(environment.variables.get(name) in ("", "-1") for name in _HIDING):
         return None
     summary = f"Training runs on the CPU, with {_named(unused.indices)} unused"
-    advice = _MOVE if "cuda" in environment.versions else _INSTALL
+    advice = _MOVE if environment.versions.keys() & {"cuda", "rocm"} else _INSTALL
     evidence = ["The loss is computed on the CPU, and the driver lists no process on that GPU."]
     return Finding(summary, advice, evidence=evidence)
 

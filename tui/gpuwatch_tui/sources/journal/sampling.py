@@ -9,6 +9,7 @@ from typing import Final, NamedTuple
 from gpuwatch.records.frames import Frame, FrameParser
 from gpuwatch.records.journal import JournalReader
 from gpuwatch.records.structs import Steps
+from gpuwatch.system import read_at
 from gpuwatch_tui.sources.journal.folders import Journals, size_of
 from gpuwatch_tui.sources.journal.gap_filler import GapFiller
 from gpuwatch_tui.sources.journal.searching import find_said_once, frame_after, frame_before
@@ -108,7 +109,7 @@ class SamplingReader(JournalReader):
         parser, start, with_steps = FrameParser(), self.offset, 0
         while (at := self.offset) < limit:
             self.offset = frame_after(fd, at + max(1, fewest_bytes // 8), limit)
-            for frame in parser.parse(os.pread(fd, self.offset - at, at)):
+            for frame in parser.parse(read_at(fd, self.offset - at, at)):
                 with_steps += any(type(record) is Steps for record in frame.records)
                 yield frame
             length = self.offset - start

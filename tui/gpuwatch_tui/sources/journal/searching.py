@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import re
 from collections.abc import Callable
 from typing import Final
@@ -15,6 +14,7 @@ from gpuwatch.records.goals import Goal
 from gpuwatch.records.modules import Modules
 from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import Loader, ProbeOff, Site, WandbRun
+from gpuwatch.system import read_at
 
 # No later record repeats these, so a sample must not pass them over.
 SAID_ONCE: Final = (Site, ProbeOff, Loader, WandbRun, Capture, Goal, Modules)
@@ -38,7 +38,7 @@ _SCALARS: Final[dict[type, bytes]] = {
 def frame_after(fd: int, at: int, limit: int) -> int:
     """Returns where the first frame from `at` on starts, or else `limit`."""
     length = _PIECE_BYTES
-    while (found := os.pread(fd, length, at).find(MAGIC)) < 0:
+    while (found := read_at(fd, length, at).find(MAGIC)) < 0:
         if at + length >= limit or length > MAX_PAYLOAD_BYTES:
             return min(limit, at + length)
         length *= 4
@@ -50,7 +50,7 @@ def frame_before(fd: int, at: int) -> int:
     length = _PIECE_BYTES
     while length <= 2 * MAX_PAYLOAD_BYTES:
         start = max(0, at - length)
-        if (found := os.pread(fd, at - start + len(MAGIC) - 1, start).rfind(MAGIC)) >= 0:
+        if (found := read_at(fd, at - start + len(MAGIC) - 1, start).rfind(MAGIC)) >= 0:
             return start + found
         if not start:
             break
@@ -63,7 +63,7 @@ def find_said_once(fd: int, start: int, end: int, on_read: Callable[[int], None]
     matches: dict[type, list[int]] = {kind: [] for kind in SAID_ONCE}
     for at in range(start, end, _SEARCHED_AT_ONCE):
         length = min(_SEARCHED_AT_ONCE, end - at)
-        data = os.pread(fd, length + _PIECE_BYTES, at)
+        data = read_at(fd, length + _PIECE_BYTES, at)
         for kind, offsets in matches.items():
             offsets += [at + m.start() for m in _pattern(kind).finditer(data) if m.start() < length]
         on_read(length)
@@ -80,7 +80,7 @@ def find_said_once(fd: int, start: int, end: int, on_read: Callable[[int], None]
 def _frame_holds(fd: int, at: int, kind: type) -> bool:
     """Tells a record from bytes that look like one by chance, by decoding the frame around them."""
     start, end = frame_before(fd, at), frame_after(fd, at, at + MAX_PAYLOAD_BYTES)
-    frame = last_frame(os.pread(fd, end - start, start))
+    frame = last_frame(read_at(fd, end - start, start))
     return frame is not None and any(type(record) is kind for record in frame.records)
 
 

@@ -128,7 +128,7 @@ def _worst_first(track: GpuTrack) -> tuple[bool, float]:
 
 
 def _name(track: GpuTrack) -> str:
-    return (track.sample.name or units.DASH).removeprefix("NVIDIA ")
+    return (track.sample.name or units.DASH).removeprefix("NVIDIA ").removeprefix("AMD ")
 
 
 def _load(scene: Scene, track: GpuTrack, spark_width: int) -> Line:

@@ -185,7 +185,7 @@ class Scene:
             return f"No GPU{among} was recorded for this run"
         if any(map(self.machine.shows, self.machine.gpus)):
             return "No GPU was recorded at this time"
-        makers = " and ".join(backend.maker for backend in BACKENDS)
+        makers = " or ".join(backend.maker for backend in BACKENDS)
         return self.machine.no_gpu_reason or f"Waiting for the {makers} driver"
 
 

@@ -117,6 +117,8 @@ def _details(scene: Scene, track: GpuTrack, width: int) -> list[Line]:
         lines += _job_memory(scene, track.user.process, width)
     if sample.card_uuid is not None:
         lines += paragraph("Power, heat, clock and ECC errors are the whole card's.", width, FAINT)
+    if sample.memory_shared and machine.is_amd(sample):
+        lines += paragraph("Power and energy are the whole chip's, with its CPU.", width, FAINT)
     for part in sample.slices:
         figures = [
             [(f"slice {hardware.slice_name(part.name)}", STRONG)],
