@@ -9,7 +9,7 @@ SCENARIOS = {
     "garbage": "gc.collect() is called on every step",
     "leak": "every batch is kept in a list, so memory grows",
     "out-of-memory": "a loss is added up with its graph, until the job dies",
-    "nan": "one blank image is divided by its spread, which makes the loss NaN",
+    "nan": "a blank image is divided by its spread, so the loss is NaN",
     "hang": "the dataset waits for a lock that is never released",
     "image-diffusion": "latent diffusion on pictures, in fp32; p shows its operators",
     "audio-diffusion": "latent diffusion on mel spectrograms, in fp32; press p too",

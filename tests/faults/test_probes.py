@@ -69,6 +69,9 @@ FAULTS = [
     ("sampling steps", "sampled_step.SampledStep.enter = fail"),
     ("sampling steps", "sampled_step.SampledStep.switch = fail"),
     ("timing modules", "module_times.ModuleTimes.measured = fail"),
+    ("the memory probe", "gpuwatch.probes.torch.memory.gauge.Census = fail"),
+    ("the NaN probe", "gpuwatch.probes.torch.numerics.probe.on_host = fail"),
+    ("noting checkpoints", "gpuwatch.probes.torch.checkpoints.Checkpoint = fail"),
     ("the settings probe", "torch_state._look_at_settings = fail"),
     ("the spawn probe", "gpuwatch.settings.Choices.plain = fail; pickle.loads(pickle.dumps(multiprocessing.current_process()._config['gpuwatch']))"),
     ("every torch probe", "guard.meet_compiler = fail; lifecycle._hook_torch(session(), torch)"),
@@ -81,7 +84,7 @@ FAULTS = [
 UNRECORDED_FAULTS = [
     ("the fork probe", "session().renew = fail\nif os.fork(): sys.exit(os.wait()[1] >> 8)"),
     ("finishing", "Detector.finish = fail"),
-    ("the search for what held memory", "gpuwatch.session.holders.describe = fail"),
+    ("the search for what held memory", "gpuwatch.probes.torch.memory.failure._chain = fail"),
 ]
 THREADS = [
     ("hardware sampling", "sampling.host.job.JobReader.read"),

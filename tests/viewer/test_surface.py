@@ -45,7 +45,7 @@ VARIABLES = "DIR NAME PROFILE WANDB TOTAL_STEPS TCP JOURNAL_MIB GPM"
 BETWEEN_OUR_PROCESSES = "LAUNCH_NAME LAUNCH_PID PARENT MISSING_FROM"
 KEYS = {
     "report": """schema run wall_s steps samples tokens samples_per_s tokens_per_s step_s sampled
-        inferred
+        inferred memory
         total_steps epoch estimated_left_s time_s exposed_s trials restarts ranks gpus host environment profiles
         findings notes modules module_notes lines""",
     "report.lines": "file line function phase seconds",
@@ -64,8 +64,10 @@ KEYS = {
     "report.environment": "command directory git_commit versions variables loaders",
     "report.environment.loaders": """dataset batch_size num_workers prefetch_factor
         persistent_workers pin_memory""",
+    "report.memory": "peak_bytes by_kind_bytes",
+    "report.memory.by_kind_bytes": "parameters gradients optimizer activations other",
     "report.findings": """kind summary advice lost_s speedup estimated phase rank file line call
-        module speedup_ceiling evidence stacks""",
+        module step speedup_ceiling evidence stacks""",
     "runs": "schema runs",
     "runs.runs": "id name state steps started_unix_s wall_s",
     "--once": "schema gpus gpu_error host runs",

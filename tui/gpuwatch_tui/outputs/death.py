@@ -29,8 +29,8 @@ def of(run: Run, verdict: Verdict) -> Death | None:
         return Death(phrases.summary(cause, run), [cause.advice, *filter(None, [lost])], cause)
     place = tracebacks.own_place(process.last_words or "")
     at = f"It happened at {where(place)}." if place else None
-    # With no last words, the readings are all that there is to go by.
-    memory = None if process.last_words else phrases.last_memory(process)
+    # A job that was ended from outside may have been using too much.
+    memory = None if process.end else phrases.last_memory(process)
     return Death(_in_brief(run.error), list(filter(None, [at, lost, memory])), None)
 
 

@@ -72,7 +72,8 @@ class FindingsPage(Page):
         return panels.with_phases(lines, scene, width, height)
 
     def _death(self, ending: death.Death, run: Run, width: int) -> list[Line]:
-        words, cause = run.culprit.last_words or "", ending.finding
+        cause = ending.finding
+        words = run.culprit.last_words or (run.error if cause else None) or ""
         lines = paragraph(ending.headline, width, TROUBLE, "▲ ")
         for detail in ending.details:
             lines += paragraph(detail, width, first="  ")
