@@ -89,6 +89,7 @@ UNRECORDED_FAULTS = [
 THREADS = [
     ("hardware sampling", "sampling.host.job.JobReader.read"),
     ("NVML", "sampling.gpu.nvidia.nvml.start"),
+    ("the AMD backend", "sampling.gpu.amd.driver.names_in"),
     ("stack sampling", "sampling.stacks.sampler.StackSampler.next"),
     ("publishing", "timeline.record_builder.RecordBuilder.read"),
     ("recording", "records.journal.JournalWriter.append"),
