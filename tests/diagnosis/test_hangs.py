@@ -108,7 +108,7 @@ def test_busy_work_between_steps_gets_longer_than_a_wait(computing, quiet_s, is_
     job = Recording().train(3)
     job.wait(1000 * quiet_s)
     now = replace(job.progress(), computing=computing)
-    assert hang_policy.is_stuck(now, 1e7, [], True, lambda: False) == is_a_hang
+    assert hang_policy.Job({0: hang_policy.RankState(now, 1e7)}).is_stuck(0) == is_a_hang
 
 
 def test_the_heartbeat_tells_a_thread_that_computes_from_one_that_waits(box):

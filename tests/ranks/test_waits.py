@@ -5,20 +5,11 @@ import sys
 import pytest
 
 from support.box import TORCH_PRELUDE, wait_for
+from support.forked_ranks import FORKED_GROUP, IMPORTS
 
-IMPORTS = """
-import torch.distributed as dist, torch._dynamo
-from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.checkpoint import checkpoint
-"""
 GROUP = f"""{IMPORTS}
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-"""
-# One import of torch, where torchrun takes three.
-FORKED_GROUP = f"""{IMPORTS}
-rank = int(os.fork() == 0)
-dist.init_process_group("gloo", "file://" + os.path.abspath("group"), rank=rank, world_size=2)
 """
 DELAYED = """
 PLACE = os.environ["PLACE"]
@@ -148,7 +139,8 @@ def test_with_uneven_batch_counts_the_rank_that_left_is_named(box, afterwards):
     """
     box.start_python(script, prelude=TORCH_PRELUDE + FORKED_GROUP, GLOO_SOCKET_IFNAME="lo")
     found = wait_for(lambda: (f := box.wait_for_finding("hang"))["rank"] == 1 and f)
-    assert found["summary"].startswith("Rank 1 (") and "outside the step" in found["summary"]
+    said = "rank 1 is in barrier" if "barrier" in afterwards else "has not joined all_reduce"
+    assert said in found["summary"] and "as many batches" in found["advice"]
     assert found["line"] == box.line("# left")
     assert [stack["owner"].split(",")[0] for stack in found["stacks"]] == ["rank 1", "rank 0"]
 

@@ -3,9 +3,13 @@ both go by this."""
 
 import statistics
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Final
 
+from gpuwatch.records.blockages import Blockage, Cause, Waits
+from gpuwatch.records.collectives import Call, Collectives
 from gpuwatch.records.goals import GRAPH, IDLE
 from gpuwatch.records.phases import BY_NAME
 from gpuwatch.records.structs import Place, Progress, Stack, Stacks, Steps
@@ -21,6 +25,11 @@ _RECENT_STEPS: Final = 101
 _QUEUED_MARGIN: Final = 2
 _STEPS_TO_KNOW: Final = 3  # how long a step takes on the device
 _UNKNOWN_STEP_S: Final = 1.0
+_IN_THE_MODEL: Final = ("_engine_run_backward", "_call_impl")
+_UNKNOWN_WAIT_S: Final = 60.0
+# A collective gets the time that its bytes would take on a very poor link.
+_HOST_BYTES_PER_S: Final = 5e6
+_DEVICE_BYTES_PER_S: Final = 100e6
 
 
 class UsualStep:
@@ -44,27 +53,136 @@ class UsualStep:
         return statistics.median_low(self.recent_ns or [0])
 
 
-def is_stuck(
-    now: Progress,
-    usual_step_ns: float | None,
-    stacks: list[Stack],
-    workers_are_sampled: bool,
-    is_peer_busy: Callable[[], bool],
-    silent_s: float = 0.0,
-) -> bool:
-    """Says whether a process has stood still for too long. `silent_s` is the time since `now`.
+@dataclass(frozen=True)
+class RankState:
+    """What is known of a rank as of its last heartbeat, `now`."""
 
-    While one rank saves or validates, the others wait for it. `is_peer_busy` says whether another
-    rank's work is slow by nature; it is called last, since it may read that rank's journal.
-    """
-    quiet_s = now.quiet_ns / 1e9 + silent_s
-    if now.activity == IDLE or quiet_s < limit_s(now, usual_step_ns):
-        return False
-    if quiet_s >= LONG_WORK_S:
-        return True
-    if now.fetching:
-        return not is_starting_workers(stacks, workers_are_sampled)
-    return not (is_slow_by_nature(now) or is_peer_busy())
+    now: Progress
+    usual_step_ns: float | None
+    stacks: list[Stack] = field(default_factory=list)
+    workers_are_sampled: bool = True
+    collectives: Collectives | None = None
+    silent_s: float = 0.0  # the time since `now`
+    has_ended: bool = False
+
+    @property
+    def quiet_s(self) -> float:
+        """How long it has passed no probe, and neither begun nor finished a collective."""
+        still_ns = self.collectives.still_ns if self.collectives else self.now.quiet_ns
+        return min(self.now.quiet_ns, still_ns) / 1e9 + self.silent_s
+
+    @property
+    def is_late(self) -> bool:
+        return self.now.activity != IDLE and self.quiet_s >= limit_s(self.now, self.usual_step_ns)
+
+    @property
+    def steps_so_far(self) -> float:
+        """A step that it is in the middle of counts as a half."""
+        is_training = self.now.activity != "eval" and is_in_the_model(self.stacks)
+        return self.now.steps + (0.5 if is_training else 0)
+
+    @property
+    def waits(self) -> bool:
+        return self.collectives is not None and self.collectives.waits
+
+    @property
+    def sits_in_a_call(self) -> bool:
+        """A wait in start-up may be for a group to form, and one on a device for anything."""
+        return self.waits and self.now.steps > 0 and not self.now.device_timed
+
+
+class Job:
+    """Judges the ranks together. One that waits for others is stuck only if they will not come."""
+
+    def __init__(self, ranks: Mapping[int, RankState]) -> None:
+        self.ranks = ranks
+        # A silent rank may have left its call since it last spoke.
+        heard = {
+            rank: None if state.has_ended or state.silent_s >= SHORTEST_S else state.collectives
+            for rank, state in ranks.items()
+        }
+        self.waits = Waits(heard, lambda rank: ranks[rank].steps_so_far)
+        self.blockages = list(self.waits.blockages())
+
+    def is_stuck(self, rank: int) -> bool:
+        state = self.ranks[rank]
+        if state.has_ended or state.now.activity == IDLE:
+            return False
+        if any(rank in blockage.held for blockage in self.overdue):
+            return True
+        if rank in self._explained:
+            return state.is_late and state.quiet_s >= LONG_WORK_S
+        return self._is_stuck_alone(state)
+
+    @cached_property
+    def overdue(self) -> list[Blockage]:
+        """The blockages that have lasted long enough to be a hang, the surest first."""
+        return list(filter(self._is_overdue, self.blockages))
+
+    @cached_property
+    def is_anyone_busy(self) -> bool:
+        """Whether a rank does work that is slow by nature, for which the others may be waiting."""
+        return any(
+            is_slow_by_nature(state.now) and not state.has_ended and rank not in self._explained
+            for rank, state in self.ranks.items()
+        )
+
+    @cached_property
+    def _explained(self) -> set[int]:
+        """The ranks that are known to wait for others, which have been heard from."""
+        known = (
+            each for each in self.blockages if each.cause is not Cause.ABSENCE or each.at_fault
+        )
+        return {rank for blockage in known for rank in blockage.held}
+
+    def _is_stuck_alone(self, state: RankState) -> bool:
+        if not state.is_late:
+            return False
+        if state.quiet_s >= LONG_WORK_S:
+            return True
+        if state.now.fetching:
+            return not is_starting_workers(state.stacks, state.workers_are_sampled)
+        if self._all_wait_unrecorded and state.quiet_s >= _UNKNOWN_WAIT_S:
+            return True
+        if state.waits and self._is_anyone_moving:
+            return False
+        return not (is_slow_by_nature(state.now) or self.is_anyone_busy)
+
+    @cached_property
+    def _is_anyone_moving(self) -> bool:
+        return any(each.quiet_s < SHORTEST_S and not each.has_ended for each in self.ranks.values())
+
+    @cached_property
+    def _all_wait_unrecorded(self) -> bool:
+        """Whether every rank's thread sits in a collective of which torch keeps no record."""
+        return not self.blockages and all(state.sits_in_a_call for state in self.ranks.values())
+
+    def _is_overdue(self, blockage: Blockage) -> bool:
+        inside = [self.ranks[rank] for rank in blockage.inside & self.waits.waiting]
+        if blockage.cause is Cause.ABSENCE:
+            awaited = [self.ranks[rank] for rank in blockage.at_fault]
+            stay_away = (each.has_ended or self._is_stuck_alone(each) for each in awaited)
+            return bool(awaited) and all(stay_away) and any(each.is_late for each in inside)
+        # The ranks' heartbeats differ in age. Only a time that they all cover proves anything.
+        still_s = min(state.quiet_s - state.now.journal_period_ns / 1e9 for state in inside)
+        if blockage.is_deadlock:
+            return still_s >= SHORTEST_S
+        calls = (each for meeting in blockage.meetings for each in meeting.calls.items())
+        cause = blockage.cause
+        return all(still_s >= _patience_s(self.ranks[rank], call, cause) for rank, call in calls)
+
+
+def _patience_s(state: RankState, call: Call, cause: Cause) -> float:
+    """Returns how long a call may take once all its ranks have entered it."""
+    now = state.now
+    patience_s = limit_s(now, state.usual_step_ns)
+    is_forbidden = cause is Cause.CROSSED and not call.is_message  # by NCCL, in any phase
+    if call.on_device and is_slow_by_nature(now) and not is_forbidden:
+        # It may stand behind kernels that no count of steps shows, or be making its connections.
+        patience_s = max(patience_s, _UNKNOWN_WAIT_S if now.steps else LONG_WORK_S)
+    copies = len(call.ranks) if "gather" in call.operation else 1
+    bytes_per_s = _DEVICE_BYTES_PER_S if call.on_device else _HOST_BYTES_PER_S
+    return patience_s + copies * call.size_bytes / bytes_per_s
 
 
 def waiting_for(now: Progress) -> str:
@@ -109,6 +227,11 @@ def is_starting_workers(stacks: list[Stack], workers_are_sampled: bool) -> bool:
     functions = {place.function for stack in stacks[:1] for place in stack.places}
     none_has_begun = workers_are_sampled and not any(stack.in_worker for stack in stacks)
     return "_get_iterator" in functions or ("_try_get_data" in functions and none_has_begun)
+
+
+def is_in_the_model(stacks: list[Stack]) -> bool:
+    """Says whether the training thread is in a forward or a backward pass."""
+    return any(place.function in _IN_THE_MODEL for stack in stacks[:1] for place in stack.places)
 
 
 def if_current(taken: Stacks | None, now: Progress) -> Stacks | None:

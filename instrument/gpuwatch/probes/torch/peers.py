@@ -13,7 +13,9 @@ from typing import Any, Final
 from gpuwatch.probes import guard
 from gpuwatch.probes.guard import Arguments, Options, guarded, opaque, timed
 from gpuwatch.probes.imports import when_imported
+from gpuwatch.probes.torch.collectives import messages
 from gpuwatch.probes.torch.torch_state import TorchState
+from gpuwatch.records.collectives import RECEIVE, SEND
 from gpuwatch.session.session import Session
 from gpuwatch.timeline.ledger import COMMUNICATION
 
@@ -37,8 +39,8 @@ _COLLECTIVES: Final = (
     "reduce_scatter",
     "reduce_scatter_single",
     "_reduce_scatter_base",
-    "send",
-    "recv",
+    SEND,
+    RECEIVE,
 )
 _FSDP_GROUPS: Final = (
     "torch.distributed.fsdp._fully_shard._fsdp_param_group",
@@ -76,11 +78,20 @@ def _install_fsdp(session: Session, module: Any) -> None:
 
 
 def _timed_method(session: Session, original: Callable[..., Any], name: str) -> Callable[..., Any]:
+    is_message, is_wait = name in (SEND, RECEIVE), name == "wait"
+
     def method(self: Any, *arguments: Any, **options: Any) -> Any:
-        counted = not guard.is_being_traced() and _began(session)
+        is_real = not guard.is_being_traced()
+        counted = is_real and _began(session)
+        awaits_message = is_real and is_wait and messages.wait_began(session, self)
         try:
-            return original(self, *arguments, **options)
+            result = original(self, *arguments, **options)
+            if is_real and is_message:
+                messages.note(session, name, self, arguments, result)
+            return result
         finally:
+            if awaits_message:
+                messages.wait_ended(session)
             if counted:
                 _ended(session)
 

@@ -46,6 +46,10 @@ def _group_changed(session: Session) -> None:
     session.group_changed(group)
     if group is not None and group.size > 1:
         guard.wake(session)
+        # Imported here, so that a job of one process loads none of it.
+        from gpuwatch.probes.torch.collectives import standstill
+
+        standstill.install(session)
 
 
 class _WatchWhenUnpickled:

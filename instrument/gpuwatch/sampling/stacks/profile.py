@@ -1,7 +1,5 @@
 """Adds up the stack samples of the training thread and its workers, by line and phase."""
 
-import contextlib
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -308,14 +306,4 @@ class LineProfile:
         for thread in others[:_MAX_THREADS]:
             stack = stack_of(thread.ident or 0)
             stacks.append(Stack(f"thread {thread.name!a}", places(stack)))
-        return Stacks(t_ns, stacks, _queued_collectives() if self._clock() else {})
-
-
-def _queued_collectives() -> dict[str, int]:
-    """Returns how many this rank has queued in each of its groups. It waits for nothing."""
-    c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    counts = {}
-    for group, name in list(c10d._world.pg_names.items()) if c10d is not None else ():
-        with contextlib.suppress(RuntimeError):  # its backend keeps no count
-            counts[str(name)] = int(group._get_sequence_number_for_group())
-    return counts
+        return Stacks(t_ns, stacks)

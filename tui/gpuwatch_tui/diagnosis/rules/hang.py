@@ -3,10 +3,11 @@ from enum import IntEnum, auto
 from gpuwatch.records import hang_policy
 from gpuwatch.records.hang_policy import SHORTEST_S
 from gpuwatch_tui import units
-from gpuwatch_tui.diagnosis import distributed_hang
+from gpuwatch_tui.diagnosis import distributed_hang, waiting_ranks
 from gpuwatch_tui.diagnosis.finding import Finding, Severity, where
 from gpuwatch_tui.diagnosis.rule import Case, Loss, rule
 from gpuwatch_tui.diagnosis.stacks import blamed_place, stacks_of
+from gpuwatch_tui.diagnosis.waiting_ranks import Moment
 from gpuwatch_tui.model.window import Window
 
 
@@ -37,6 +38,8 @@ def _suspicion(window: Window) -> _Suspicion:
 )
 def check(case: Case) -> Finding | None:
     window, process, now = case.window, case.window.process, case.window.last
+    if (fatal := waiting_ranks.fatal_wait(case.peers)) is not None:
+        return _ended_waiting(fatal)
     if window.is_latest and process.state in ("finished", "failed"):
         return None
     is_live = window.is_latest and process.state == "running"
@@ -45,16 +48,10 @@ def check(case: Case) -> Finding | None:
         pid = process.start.process.pid if process.start else "PID"
         summary = f"Stopped for {units.elapsed(silent_s)}, by a signal or a debugger"
         return Finding(summary, f"Run: kill -CONT {pid}", silent_s, urgent=True)
-
-    def is_peer_busy() -> bool:
-        running = (peer for peer in case.peers if peer.process.state == "running")
-        return any(hang_policy.is_slow_by_nature(peer.last) for peer in running)
-
-    stacks = stacks_of(window)
-    usual_ns, are_sampled = process.steps.usual_ns, process.workers_are_sampled
-    if not hang_policy.is_stuck(now, usual_ns, stacks, are_sampled, is_peer_busy, silent_s):
-        return None
     quiet_s = now.quiet_ns / 1e9 + silent_s
+    if quiet_s < SHORTEST_S or not waiting_ranks.present(case.peers).job.is_stuck(process.rank):
+        return None
+    stacks, usual_ns = stacks_of(window), process.steps.usual_ns
     place = blamed_place(window)
     summary = f"Stuck for {units.elapsed(quiet_s)}{hang_policy.waiting_for(now)}"
     summary += f", at {where(place)}" if place else ""
@@ -74,3 +71,13 @@ def check(case: Case) -> Finding | None:
     return Finding(
         summary, advice, quiet_s, phase, place=place, evidence=evidence, stacks=stacks, urgent=True
     )
+
+
+def _ended_waiting(moment: Moment) -> Finding:
+    """Returns the bare facts, which `distributed_hang.explain` then puts down to a rank."""
+    waited_s = max((moment.job.ranks[rank].quiet_s for rank in moment.job.waits.waiting), default=0)
+    summary = f"Stuck for {units.elapsed(waited_s)} waiting for peers"
+    if (timeout := moment.timeout) is not None:
+        waited_s = (timeout.call.timeout_ns or 0) / 1e9
+        summary = f"Rank {timeout.rank} timed out after {units.elapsed(waited_s)} waiting for peers"
+    return Finding(summary, "See where each rank was.", waited_s, "communication", urgent=True)

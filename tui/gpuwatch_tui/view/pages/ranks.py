@@ -7,9 +7,12 @@ from typing import ClassVar, Final
 
 from rich.cells import cell_len
 
+from gpuwatch.records.blockage_words import name_of, named
 from gpuwatch_tui import units
+from gpuwatch_tui.diagnosis import waiting_ranks
 from gpuwatch_tui.diagnosis.finding import where
 from gpuwatch_tui.diagnosis.verdict import Verdict
+from gpuwatch_tui.diagnosis.waiting_ranks import Moment
 from gpuwatch_tui.model.window import Window
 from gpuwatch_tui.view.components import banner, panels, phases
 from gpuwatch_tui.view.components.frame_cache import per_verdict
@@ -63,7 +66,7 @@ class RanksPage(Page):
             lost = {*troubles, *(rank for rank in range(run.world_size) if rank not in seen)}
             rows = max(1, (height - len(lines)) // 2 - 1)
             lines += _map(run.world_size, _extra_work(verdict), lost, width, rows)
-        if has_map or verdict.ranks.worked_s:
+        if has_map or (verdict.ranks.worked_s and verdict.standstill is None):
             lines.append(_legend(width, has_map))
         order = _slowest_first(verdict)
         order = sorted(order, key=lambda w: w.process.rank not in troubles) if troubles else order
@@ -105,9 +108,35 @@ def _phase_bars(verdict: Verdict, windows: list[Window], width: int, is_roomy: b
     return [*lines, *([(" " * _LABEL_WIDTH, ""), *line] for line in legend)]
 
 
+@per_verdict
+def _hang(verdict: Verdict) -> Moment | None:
+    return waiting_ranks.moment_of_hang(verdict.windows) if verdict.standstill else None
+
+
+@per_verdict
+def _at_fault(verdict: Verdict) -> set[int]:
+    hang, moment = verdict.standstill, _hang(verdict)
+    if hang is None or hang.rank is None or moment is None:
+        return set()
+    return {hang.rank, *(moment.blockage.at_fault if moment.blockage else ())}
+
+
+@per_verdict
+def _calls(verdict: Verdict) -> dict[int, tuple[str, str]]:
+    """Returns the oldest call that each rank waits in, and whom for, while the job hangs."""
+    calls: dict[int, tuple[str, str]] = {}
+    if (moment := _hang(verdict)) is not None:
+        for meeting in moment.job.waits.meetings:
+            for rank in meeting.calls.keys() & moment.job.waits.waiting:
+                call, awaited = meeting.calls[rank], meeting.absent
+                for_whom = f", for {named(awaited)}" if awaited and not call.is_message else ""
+                calls.setdefault(rank, (name_of(call), for_whom))
+    return calls
+
+
 def _trouble(window: Window, scene: Scene) -> str | None:
     process = window.process
-    if scene.hang is not None and scene.hang.rank == process.rank:
+    if scene.verdict is not None and process.rank in _at_fault(scene.verdict):
         has_peers = scene.run is not None and scene.run.world_size > 1
         return process.state if process.is_over else "blocks the others" if has_peers else "stuck"
     if scene.paused:
@@ -118,16 +147,23 @@ def _trouble(window: Window, scene: Scene) -> str | None:
     return f"stale {units.elapsed(process.liveness.silent_s)}" if is_stale else None
 
 
-def _whereabouts(window: Window, width: int) -> str:
+def _whereabouts(window: Window, verdict: Verdict, width: int) -> str:
     """Says where a rank is that has taken no step of late."""
+    if (moment := _hang(verdict)) is not None:
+        window = moment.windows[window.process.rank]
     now, stacks = window.last, window.process.stacks.at(window.end_ns)
-    if not now.steps:
+    call, for_whom = _calls(verdict).get(window.process.rank, ("", ""))
+    if not now.steps and not call:
         return "no step yet"
     is_fresh = stacks is not None and stacks.t_ns >= now.t_ns - now.quiet_ns
     places = stacks.stacks[0].places if stacks and is_fresh and stacks.stacks else []
     own = [place for place in places if not place.library]
-    doing = f"in {now.activity}"
-    texts = [f"{doing}, at {where(own[-1])}", units.line_of(own[-1])] if own else [doing]
+    doing = f"in {call or now.activity}"
+    texts = [f"{doing}{for_whom}", doing]
+    if own:
+        line = units.line_of(own[-1])
+        texts = [f"{doing}{for_whom}, at {where(own[-1])}", *(f"{t}, at {line}" for t in texts)]
+        texts += [doing, line] if call else [line]
     return next((text for text in texts if cell_len(text) <= width), texts[-1])
 
 
@@ -186,7 +222,8 @@ def _table(
     if any(window.process.gpus for window in rows):
         columns += [FigureColumn("GPU", 4, lambda w: str(next(iter(w.process.gpus), units.DASH)))]
     room = width - width_taken(columns) - 2
-    titles: tuple[str, ...] = _FIGURES if ranks.windows else ("steps",)
+    shows_steps = bool(ranks.windows) and verdict.standstill is None
+    titles: tuple[str, ...] = _FIGURES if shows_steps else ("steps",)
     titles = titles[: max(1, (room - _SHORTEST_STRIP) // _FIGURE_WIDTH)]
     room -= _FIGURE_WIDTH * len(titles)
     place = {window.process.rank: at for at, window in enumerate(ranks.windows)}
@@ -205,17 +242,18 @@ def _table(
     def latest(window: Window) -> Line:
         if (trouble := troubles.get(window.process.rank)) is not None:
             line: Line = [(trouble, TROUBLE), ("  ", "")]
-            if ranks.windows:
+            if shows_steps:
                 return line[:1]
-            return [*line, (_whereabouts(window, room - width_of(line)), "")]
-        if (at := place.get(window.process.rank)) is None:
-            return [(_whereabouts(window, room), "")]
+            return [*line, (_whereabouts(window, verdict, room - width_of(line)), "")]
+        if (at := place.get(window.process.rank)) is None or not shows_steps:
+            return [(_whereabouts(window, verdict, room), "")]
         return [_shade((worked[at] - usual_s) / (step_s or 1)) for worked, usual_s, step_s in steps]
 
     for title in titles:
         style = STRONG if title == "work" else ""
         columns.append(FigureColumn(title, _FIGURE_WIDTH, partial(figure, title), style))
-    columns.append(Column("latest steps" if ranks.worked_s else "", None, latest, gap=2))
+    title = "latest steps" if ranks.worked_s and shows_steps else ""
+    columns.append(Column(title, None, latest, gap=2))
     return table(columns, rows)
 
 
