@@ -1,6 +1,7 @@
 // NCCL's collectives, sends and receives. Each holds its stream, and never the host.
 #include <algorithm>
 #include <cstring>
+#include <string_view>
 #include <utility>
 
 #include "communicators.h"
@@ -16,6 +17,7 @@ constexpr size_t LINK_RATE = 100;  // bytes a nanosecond
 using Combine = std::function<void(const Inputs&, char* output)>;
 
 struct Operation {
+    std::string_view name;  // empty for a send or a receive
     ncclComm_t communicator;
     cudaStream_t stream;
     Channel* channel;
@@ -37,6 +39,9 @@ Nanoseconds duration_of(const Operation& operation) {
 Meeting plan_meeting(const Operation& operation) {
     Nanoseconds duration = duration_of(operation);
     Meeting meeting{operation.communicator->board, operation.channel, duration, {}, {}};
+    // What NCCL does with calls that differ is undefined. Here they hang, as they often do.
+    if (!operation.name.empty())
+        meeting.signature = std::hash<std::string_view>()(operation.name) ^ operation.size;
     meeting.plan();
     if (operation.size > MAX_MOVED_BYTES) {
         forget_values(operation.output, operation.output_size);
@@ -167,8 +172,8 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type,
                            ncclRedOp_t reduction, ncclComm_t communicator, cudaStream_t stream) {
     size_t size = bytes_of(count, type);
-    return start_operation({communicator, stream, &communicator->board->collectives, size, input,
-                            size, output, size, reduce(type, reduction, 0, count)});
+    return start_operation({__func__, communicator, stream, &communicator->board->collectives, size,
+                            input, size, output, size, reduce(type, reduction, 0, count)});
 }
 
 ncclResult_t ncclReduce(const void* input, void* output, size_t count, ncclDataType_t type,
@@ -176,8 +181,9 @@ ncclResult_t ncclReduce(const void* input, void* output, size_t count, ncclDataT
                         cudaStream_t stream) {
     Board& board = *communicator->board;
     size_t size = bytes_of(count, type);
-    return start_operation({communicator, stream, &board.collectives, size, input, size, output,
-                            board.rank == root ? size : 0, reduce(type, reduction, 0, count)});
+    return start_operation({__func__, communicator, stream, &board.collectives, size, input, size,
+                            output, board.rank == root ? size : 0,
+                            reduce(type, reduction, 0, count)});
 }
 
 ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type,
@@ -185,8 +191,8 @@ ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, nc
                                cudaStream_t stream) {
     Board& board = *communicator->board;
     size_t part = bytes_of(count, type), whole = part * board.ranks;
-    return start_operation({communicator, stream, &board.collectives, whole, input, whole, output,
-                            part, reduce(type, reduction, board.rank * count, count)});
+    return start_operation({__func__, communicator, stream, &board.collectives, whole, input, whole,
+                            output, part, reduce(type, reduction, board.rank * count, count)});
 }
 
 ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type,
@@ -194,7 +200,7 @@ ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDa
     if (!has_rank(communicator, root)) return ncclInvalidArgument;
     Board& board = *communicator->board;
     size_t size = bytes_of(count, type);
-    return start_operation({communicator, stream, &board.collectives, size, input,
+    return start_operation({__func__, communicator, stream, &board.collectives, size, input,
                             board.rank == root ? size : 0, output, size, take_from(root, size)});
 }
 
@@ -207,38 +213,38 @@ ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDa
                            ncclComm_t communicator, cudaStream_t stream) {
     Board& board = *communicator->board;
     size_t part = bytes_of(count, type), whole = part * board.ranks;
-    return start_operation({communicator, stream, &board.collectives, whole, input, part, output,
-                            whole, concatenate(0, part)});
+    return start_operation({__func__, communicator, stream, &board.collectives, whole, input, part,
+                            output, whole, concatenate(0, part)});
 }
 
 ncclResult_t ncclGather(const void* input, void* output, size_t count, ncclDataType_t type,
                         int root, ncclComm_t communicator, cudaStream_t stream) {
     Board& board = *communicator->board;
     size_t part = bytes_of(count, type), whole = part * board.ranks;
-    return start_operation({communicator, stream, &board.collectives, whole, input, part, output,
-                            board.rank == root ? whole : 0, concatenate(0, part)});
+    return start_operation({__func__, communicator, stream, &board.collectives, whole, input, part,
+                            output, board.rank == root ? whole : 0, concatenate(0, part)});
 }
 
 ncclResult_t ncclAlltoAll(const void* input, void* output, size_t count, ncclDataType_t type,
                           ncclComm_t communicator, cudaStream_t stream) {
     Board& board = *communicator->board;
     size_t part = bytes_of(count, type), whole = part * board.ranks;
-    return start_operation({communicator, stream, &board.collectives, whole, input, whole, output,
-                            whole, concatenate(board.rank * part, part)});
+    return start_operation({__func__, communicator, stream, &board.collectives, whole, input, whole,
+                            output, whole, concatenate(board.rank * part, part)});
 }
 
 ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t communicator, cudaStream_t stream) {
     if (!has_rank(communicator, peer)) return ncclInvalidArgument;
     size_t size = bytes_of(count, type);
-    return start_operation({communicator, stream, &communicator->board->sends[peer], size, input,
-                            size, nullptr, 0, nullptr});
+    return start_operation({"", communicator, stream, &communicator->board->sends[peer], size,
+                            input, size, nullptr, 0, nullptr});
 }
 
 ncclResult_t ncclRecv(void* output, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t communicator, cudaStream_t stream) {
     if (!has_rank(communicator, peer)) return ncclInvalidArgument;
     size_t size = bytes_of(count, type);
-    return start_operation({communicator, stream, &communicator->board->receives[peer], size,
+    return start_operation({"", communicator, stream, &communicator->board->receives[peer], size,
                             nullptr, 0, output, size, take_from(0, size)});
 }

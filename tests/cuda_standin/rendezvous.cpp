@@ -53,6 +53,7 @@ Nanoseconds Meeting::attend(Nanoseconds arrival) {
     Post& own = channel->post(channel->own_place, number);
     if (own.number != number) {
         own.arrival = std::max(arrival, channel->last_end);
+        own.signature = signature;
         if (input.size) input.copy_to(own.input);
         own.number = number;
     }
@@ -61,7 +62,7 @@ Nanoseconds Meeting::attend(Nanoseconds arrival) {
     Nanoseconds latest = 0;
     for (int member = 0; member < channel->members; member++) {
         const Post& post = channel->post(member, number);
-        if (post.number != number) return UNKNOWN;
+        if (post.number != number || post.signature != signature) return UNKNOWN;
         latest = std::max(latest, post.arrival);
         inputs.push_back(post.input);
     }

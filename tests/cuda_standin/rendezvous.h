@@ -14,6 +14,7 @@ namespace standin {
 struct Post {
     std::atomic<uint64_t> number;  // of the meeting, from 1. It is written last.
     Nanoseconds arrival;
+    size_t signature;
     char input[MAX_MOVED_BYTES];
 };
 
@@ -58,6 +59,7 @@ struct Meeting {
     Nanoseconds duration;
     Contents input;
     std::function<void(const Inputs&)> deliver;  // may be empty
+    size_t signature = 0;  // Members whose signatures differ never meet.
     uint64_t number = 0;
     Nanoseconds end = UNKNOWN;
 
