@@ -56,6 +56,20 @@ def test_the_calls_of_compiled_graphs_fsdp_and_dtensor_are_seen_with_their_lines
     assert {(each.group, *sorted(each.ranks)) for each in calls} == {("the default group", 0, 1)}
 
 
+def test_reading_the_recorder_imports_nothing_into_the_job(box):
+    script = """
+    rank = int(os.fork() == 0)
+    dist = torch.distributed
+    dist.init_process_group("gloo", "file://" + os.path.abspath("group"), rank=rank, world_size=2)
+    before = set(sys.modules)
+    hold_up("# barrier")
+    dist.barrier()  # barrier
+    if not rank: print([name for name in sys.modules.keys() - before if "torch" in name])
+    """
+    result = box.python(script + ENDED, prelude=TORCH_PRELUDE + WAITED)
+    assert (result.returncode, result.stdout) == (0, "[]\n"), result.stderr
+
+
 def test_validating_alone_through_ddp_is_a_deadlock_live_and_after_a_kill(box):
     script = """
     if not rank: validate(model)

@@ -92,11 +92,17 @@ def status(backend: str) -> Dump:
 def whole(backend: str, captures: Collection[object]) -> Dump | None:
     """Returns nothing while `captures` has a CUDA graph, whose capture a query would break."""
     dump = _dump_function(backend)
-    has_lines = not any(os.environ.get(name, "0") not in ("", "0") for name in _NATIVE_STACKS)
+    has_lines = _can_name_frames()
     # These iterators run no bytecode, so no capture can begin between the test and the dump.
     is_safe = map(operator.not_, [captures if backend == NCCL else ()])
     pickled = next(starmap(dump, compress([(True, has_lines, False)], is_safe)), None)
     return None if pickled is None else _decoded(pickled)
+
+
+def _can_name_frames() -> bool:
+    """To name them, torch looks up `torch._inductor`, which would import the compiler here."""
+    has_native_stacks = any(os.environ.get(name, "0") not in ("", "0") for name in _NATIVE_STACKS)
+    return "_inductor" in vars(sys.modules["torch"]) and not has_native_stacks
 
 
 def _dump_function(backend: str) -> Any:
