@@ -8,9 +8,11 @@ from typing import ClassVar, Final
 from rich.cells import cell_len
 
 from gpuwatch.records.blockage_words import name_of, named
+from gpuwatch.records.meetings import Meeting
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis import waiting_ranks
 from gpuwatch_tui.diagnosis.finding import where
+from gpuwatch_tui.diagnosis.stacks import stacks_of
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.diagnosis.waiting_ranks import Moment
 from gpuwatch_tui.model.window import Window
@@ -122,16 +124,13 @@ def _at_fault(verdict: Verdict) -> set[int]:
 
 
 @per_verdict
-def _calls(verdict: Verdict) -> dict[int, tuple[str, str]]:
-    """Returns the oldest call that each rank waits in, and whom for, while the job hangs."""
-    calls: dict[int, tuple[str, str]] = {}
-    if (moment := _hang(verdict)) is not None:
-        for meeting in moment.job.waits.meetings:
-            for rank in meeting.calls.keys() & moment.job.waits.waiting:
-                call, awaited = meeting.calls[rank], meeting.absent
-                for_whom = f", for {named(awaited)}" if awaited and not call.is_message else ""
-                calls.setdefault(rank, (name_of(call), for_whom))
-    return calls
+def _calls(verdict: Verdict) -> dict[int, Meeting]:
+    """Returns the oldest call that each rank waits in, while the job hangs."""
+    if (moment := _hang(verdict)) is None:
+        return {}
+    waits = moment.job.waits
+    newest_first = reversed(waits.meetings)
+    return {rank: each for each in newest_first for rank in each.calls if rank in waits.waiting}
 
 
 def _trouble(window: Window, scene: Scene) -> str | None:
@@ -148,22 +147,23 @@ def _trouble(window: Window, scene: Scene) -> str | None:
 
 
 def _whereabouts(window: Window, verdict: Verdict, width: int) -> str:
-    """Says where a rank is that has taken no step of late."""
+    """Says where a rank is that has taken no step of late, as fully as there is room for."""
+    rank = window.process.rank
     if (moment := _hang(verdict)) is not None:
-        window = moment.windows[window.process.rank]
-    now, stacks = window.last, window.process.stacks.at(window.end_ns)
-    call, for_whom = _calls(verdict).get(window.process.rank, ("", ""))
-    if not now.steps and not call:
+        window = moment.windows[rank]
+    own = [place for stack in stacks_of(window)[:1] for place in stack.places if not place.library]
+    place, doing, for_whom = next(reversed(own), None), f"in {window.last.activity}", ""
+    if (meeting := _calls(verdict).get(rank)) is not None:
+        call = meeting.calls[rank]
+        place, doing = call.place or place, f"in {name_of(call)}"
+        if meeting.absent and not call.is_message:
+            for_whom = f", for {named(meeting.absent)}"
+    elif not window.last.steps:
         return "no step yet"
-    is_fresh = stacks is not None and stacks.t_ns >= now.t_ns - now.quiet_ns
-    places = stacks.stacks[0].places if stacks and is_fresh and stacks.stacks else []
-    own = [place for place in places if not place.library]
-    doing = f"in {call or now.activity}"
     texts = [f"{doing}{for_whom}", doing]
-    if own:
-        line = units.line_of(own[-1])
-        texts = [f"{doing}{for_whom}, at {where(own[-1])}", *(f"{t}, at {line}" for t in texts)]
-        texts += [doing, line] if call else [line]
+    if place is not None:
+        line = units.line_of(place)
+        texts = [f"{texts[0]}, at {where(place)}", *(f"{text}, at {line}" for text in texts), line]
     return next((text for text in texts if cell_len(text) <= width), texts[-1])
 
 
