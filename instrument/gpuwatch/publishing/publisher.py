@@ -54,6 +54,8 @@ class Publisher:
         # Each gives records for the frame. It is told the time, and whether the frame is the last.
         self.sources: list[Callable[[int, bool], list[AnyRecord] | None]] = []
         self.forwards: list[Callable[[int, bytes], None]] = []  # These get the frame encoded.
+        # Each is given a heartbeat, and returns records for the same frame.
+        self.contributors: list[Callable[[Progress], list[AnyRecord] | None]] = []
         # Before each frame, this says who we are now. It is told whether the script has finished.
         self.start_for: Callable[[Progress, bool, Publisher], Start] = lambda *_: start
         self.start = start  # This is who we were in the last frame.
@@ -252,6 +254,8 @@ class Publisher:
         if end is None and self._needs_stacks(progress):
             with self._answering:
                 records.append(self.profile.stacks(progress.t_ns))
+        for contribute in self.contributors if end is None else ():
+            records += contribute(progress) or []
         room = _MAX_DESCRIPTIONS - len(self._descriptions)
         self._descriptions += [record for record in records if _describes_run(record)][:room]
         records.append(progress)

@@ -9,6 +9,7 @@ from typing import Annotated, Final, Literal
 import msgspec
 
 from gpuwatch.records.base import Part, Record
+from gpuwatch.records.collectives import Collectives
 from gpuwatch.records.counting import Counting
 from gpuwatch.records.goals import Goal
 from gpuwatch.records.incidents import Checkpoint, Incident
@@ -340,7 +341,7 @@ class Stacks(Record, tag=17, frozen=True):
 
     t_ns: int
     stacks: list[Stack]
-    collectives: dict[str, int] = {}  # how many it has queued on a device, by process group
+    collectives: dict[str, int] = {}  # only old recordings have it: as `Collectives.entered`
 
 
 class UnusedGpus(Record, tag=18, frozen=True):
@@ -377,6 +378,7 @@ AnyRecord = (
     | Site
     | Lines
     | Stacks
+    | Collectives
     | UnusedGpus
     | Capture
     | TracedStep

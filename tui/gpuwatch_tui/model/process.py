@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any, Final
 
 from gpuwatch.records import structs
+from gpuwatch.records.collectives import Collectives
 from gpuwatch.records.frames import Frame
 from gpuwatch.records.goals import Goal
 from gpuwatch.records.loading import Loading
@@ -17,6 +18,7 @@ from gpuwatch_tui.model.attempts import NOTHING_YET, Ending, RankStream
 from gpuwatch_tui.model.modules import ModuleTrees
 from gpuwatch_tui.model.profiles import Profile
 from gpuwatch_tui.model.series import Series
+from gpuwatch_tui.model.standstills import Standstills
 from gpuwatch_tui.model.steps import StepHistory
 from gpuwatch_tui.model.trials import TrialHistory, TrialSpan
 from gpuwatch_tui.model.troubles import TroubleRecord, Troubles
@@ -60,6 +62,7 @@ class Process:
         self.allocator: Series[structs.AllocatorSample] = Series()
         self.unused_gpus: Series[structs.UnusedGpus] = Series()
         self.stacks: Series[structs.Stacks] = Series(limit=64)
+        self.standstills = Standstills()
         self.scalars: Series[structs.Scalars] = Series()
         self.traced_steps: Series[TracedStep] = Series(limit=32)
         self.loading: Series[Loading] = Series(limit=256)
@@ -76,6 +79,7 @@ class Process:
             structs.AllocatorSample: self.allocator,
             structs.UnusedGpus: self.unused_gpus,
             structs.Stacks: self.stacks,
+            Collectives: self.standstills,
             Goal: self.goals,
             Loading: self.loading,
             TracedStep: self.traced_steps,
