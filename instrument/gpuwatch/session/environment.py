@@ -1,14 +1,15 @@
 """What the job ran with: its command, commit, versions and the variables that bear on speed."""
 
 import os
-import platform
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
 from gpuwatch.records import redaction
-from gpuwatch.records.structs import Environment, clean_text
+from gpuwatch.records.structs import AnyRecord, Environment, clean_text
+from gpuwatch.session import edits, slurm, versions
 
 _VARIABLES: Final = re.compile(
     r"(OMP|MKL|OPENBLAS|NUMEXPR|GOMP|KMP|NCCL|GLOO|CUBLAS|CUDNN|XLA|TORCH_NCCL|TORCH_CUDNN)_\w+"
@@ -18,25 +19,6 @@ _VARIABLES: Final = re.compile(
     r"|TOKENIZERS_PARALLELISM|MALLOC_ARENA_MAX|(LOCAL_)?WORLD_SIZE"
     r"|SLURM_(JOB_ID|CPUS_PER_TASK|NTASKS|NNODES)"
 )
-_PACKAGES: Final = (
-    "gpuwatch",
-    "torch",
-    "numpy",
-    "torchvision",
-    "triton",
-    "transformers",
-    "accelerate",
-    "diffusers",
-    "datasets",
-    "lightning",
-    "pytorch_lightning",
-    "deepspeed",
-    "ray",
-    "jax",
-    "keras",
-    "tensorflow",
-    "wandb",
-)
 _MAX_ARGUMENTS: Final = 512
 
 
@@ -44,15 +26,34 @@ def secrets() -> list[str]:
     return redaction.known_secrets(sys.orig_argv, dict(os.environ))
 
 
+def records(directory: str, is_whole: bool) -> Iterator[AnyRecord]:
+    """What needs another program is asked for once a job: by rank 0, as training begins."""
+    yield describe(directory)
+    if is_whole:
+        if (deadline := slurm.deadline()) is not None:
+            yield deadline
+        yield edits.describe(Path(directory), _repository(directory))
+
+
+def _repository(directory: str) -> Path | None:
+    """Returns the script's work tree, or else that of the working folder."""
+    for start in (Path(directory, sys.argv[0] if sys.argv else ""), Path(directory)):
+        path = Path(os.path.realpath(start))
+        for folder in (path, *path.parents):
+            if os.path.exists(folder / ".git"):
+                return folder
+    return None
+
+
 def describe(directory: str) -> Environment:
     hidden = secrets()
     command = redaction.redact_command(sys.orig_argv[:_MAX_ARGUMENTS], hidden)
-    script = Path(directory, sys.argv[0] if sys.argv else "")
+    repository = _repository(directory)
     return Environment(
         [clean_text(argument) for argument in command],
         clean_text(directory),
-        git_commit(script) or git_commit(Path(directory)),
-        _versions(),
+        git_commit(repository) if repository else None,
+        versions.imported(),
         {
             clean_text(name): clean_text(redaction.redact_text(value, hidden))
             for name, value in sorted(dict(os.environ).items())
@@ -61,35 +62,10 @@ def describe(directory: str) -> Environment:
     )
 
 
-def _versions() -> dict[str, str]:
-    found = {name: _version_of(name) for name in _PACKAGES}
-    found |= {"python": platform.python_version(), "cuda": _held_by("torch.version").get("cuda")}
-    return {name: clean_text(version, 64) for name, version in found.items() if version}
-
-
-def _held_by(module: str) -> dict[str, Any]:
-    """Returns a module's own dict, if the script has imported it. That imports nothing lazily."""
-    return getattr(sys.modules.get(module), "__dict__", {})
-
-
-def _version_of(name: str) -> object:
-    """Returns a package's version, even from a lazy module, which gives it only when asked."""
-    held = _held_by(name)
-    if version := held.get("__version__"):
-        return version
-    if isinstance(extras := held.get("_objects"), dict) and "__version__" in extras:
-        return str(extras["__version__"])  # Hugging Face's have this, even in a checkout.
-    if not isinstance(file := held.get("__file__"), str):
-        return None
-    found = list(Path(file).parent.parent.glob(f"{name}-*.dist-info"))
-    return found[0].stem.partition("-")[2] if len(found) == 1 else None
-
-
-def git_commit(start: Path) -> str | None:
-    """Reads the commit from git's files. Starting `git` would fork a process that may be huge."""
+def git_commit(repository: Path) -> str | None:
+    """Reads the commit from git's files, since a container may hold those and no `git`."""
     try:
-        start = start.resolve()
-        git = next(f / ".git" for f in (start, *start.parents) if (f / ".git").exists())
+        git = repository / ".git"
         if git.is_file():  # This is a worktree or a submodule.
             git = git.parent / git.read_text().removeprefix("gitdir:").strip()
         head = (git / "HEAD").read_text().strip()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from gpuwatch.records.structs import RunState
-from gpuwatch_tui.comparison import resources, setups
+from gpuwatch_tui.comparison import outcomes, resources, setups
 from gpuwatch_tui.comparison.distributions import student_95
 from gpuwatch_tui.comparison.inference import NORMAL_95, Measurement
 from gpuwatch_tui.comparison.steady import StepGroup, Unit, after_warm_up, step_groups
@@ -41,6 +41,9 @@ class MeasuredRun:
     curve: list[StepGroup]
     used: resources.Resources
     profile: Profile | None
+    total_steps: int  # with the warm-up
+    metrics: dict[str, float]  # the last value of each
+    has_setup: bool  # An earlier gpuwatch recorded less of it.
 
     @property
     def step_s(self) -> float:
@@ -113,4 +116,7 @@ def measure(run: Run) -> MeasuredRun:
         step_groups(steady.stretches, _CURVE_POINTS),
         resources.used(ranks),
         profiles[-1] if profiles else None,
+        run.steps(),
+        outcomes.final_metrics(run),
+        bool(run.lead.setup),
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Final
 
-from gpuwatch_tui.comparison import breakdown, inference, setups
+from gpuwatch_tui.comparison import breakdown, inference, outcomes, setups
 from gpuwatch_tui.comparison.measured_run import MeasuredRun
 from gpuwatch_tui.comparison.steady import Unit
 
@@ -47,6 +47,10 @@ class Comparison:
     @cached_property
     def differences(self) -> list[setups.Difference]:
         return setups.differences([run.setup for run in self.runs])
+
+    @cached_property
+    def outcomes(self) -> list[outcomes.Outcome]:
+        return outcomes.outcomes([run.metrics for run in self.runs])
 
     @cached_property
     def unequal_work(self) -> list[str]:

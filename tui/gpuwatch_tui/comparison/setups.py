@@ -15,7 +15,12 @@ from gpuwatch_tui.model.run import Run
 
 Setup = dict[tuple[str, str], str]  # The keys are a setting's kind and name.
 
-KINDS: Final = ("work", "command", "loader", "code", "versions", "environment", "hardware")
+KINDS: Final = (
+    *("work", "command", "config", "model", "optimizer", "torch", "loader"),
+    *("code", "files", "versions", "environment", "hardware"),
+)
+# A job that trains has these, unless an earlier gpuwatch recorded it.
+_NEWER_KINDS: Final = ("model", "optimizer", "torch")
 _OPTION: Final = re.compile(r"--?[A-Za-z][^\s=]*")
 _ASSIGNMENT: Final = re.compile(r"([-+]*[A-Za-z][\w.-]*)=(.*)", re.DOTALL)
 _NEVER_THE_SAME: Final = ("environment", "SLURM_JOB_ID")
@@ -35,8 +40,10 @@ def describe(run: Run) -> Setup:
     groups: dict[str, Iterable[tuple[str, object]]] = {
         "work": [*_batches(lead), ("ranks", run.world_size)],
         "loader": [(name, value) for name, value in loader.items() if name != "batch_size"],
+        "model": _model(lead),
         "hardware": _hardware(run),
     }
+    groups |= {kind: values.items() for kind, values in lead.setup.items() if kind in KINDS}
     settings: dict[str, object] = {}
     if lead.settings is not None:
         settings["torch threads"] = lead.settings.threads
@@ -63,6 +70,13 @@ def _batches(process: Process) -> Iterator[tuple[str, int | None]]:
     yield "batch size", batch_size or per_step
     if batch_size and per_step:
         yield "batches a step", max(1, round(per_step / batch_size))
+
+
+def _model(process: Process) -> Iterator[tuple[str, str]]:
+    if (size := process.model_size) is not None:
+        yield "parameters", units.count(size.parameters)
+        yield "trainable parameters", units.count(size.trainable_parameters)
+        yield "dtypes", ", ".join(size.dtypes)
 
 
 def _hardware(run: Run) -> Iterator[tuple[str, object]]:
@@ -104,12 +118,16 @@ def _arguments(command: Sequence[str]) -> Iterator[tuple[str, str]]:
 def differences(setups: Sequence[Setup]) -> list[Difference]:
     keys = list(dict.fromkeys(key for setup in setups for key in setup))
     keys.sort(key=lambda key: KINDS.index(key[0]))
+    kinds = [{kind for kind, _ in setup} for setup in setups]
     found = []
     for key in keys:
         values = [setup.get(key) for setup in setups]
         if key[0] == "work":  # Where it is missing it is unknown, which is no difference.
             sizes = [int(value) for value in values if value]
             differs = max(sizes) > min(sizes) * (_SAME_BATCH if key == _BATCH_SIZE else 1)
+        elif key[0] in _NEWER_KINDS:
+            recorded = {v for v, has in zip(values, kinds, strict=True) if key[0] in has}
+            differs = len(recorded) > 1
         else:
             differs = len(set(values)) > 1
         if differs and key != _NEVER_THE_SAME:

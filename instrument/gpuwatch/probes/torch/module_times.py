@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Final, NamedTuple
 
-from gpuwatch.probes.torch import graphs
+from gpuwatch.probes.torch import graphs, setup
 from gpuwatch.probes.torch.module_tree import NamedModule
 from gpuwatch.probes.torch.sampled_step import SampledStep, Spoiled
 from gpuwatch.records.modules import Limit, Modules, ModuleTime
@@ -78,6 +78,8 @@ class ModuleTimes:
             step.limits.add("devices")
         if not self._models and not step.limits:
             step.limits.add("no_modules")
+        modules = [module for model in self._models.values() for module in model.modules]
+        setup.note_models(self._session, modules or step.tree.modules)
         self._session.emit(self._record(sorted(step.limits), step.device is not None))
 
     def _keep(self, step: SampledStep) -> None:

@@ -7,11 +7,12 @@ import ctypes
 import inspect
 import sys
 import weakref
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from types import FrameType
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from gpuwatch.probes.torch.frame_locals import may_hold_its_locals
 from gpuwatch.records.modules import Unseen
@@ -23,16 +24,28 @@ _CONTAINERS: Final = ("ModuleList", "ModuleDict")
 _WRAPPERS: Final[dict[str, Unseen]] = {"OptimizedModule": "compiled", "DataParallel": "threads"}
 
 
+class WeightKind(NamedTuple):
+    dtype: str
+    is_trainable: bool
+
+
+Weights = Counter[WeightKind]  # how many parameters there are of each kind
+
+
 @dataclass(eq=False, slots=True)
 class NamedModule:
     model: str  # the variable that holds its model, or else that model's class
     name: str  # as in `named_modules()`
     type: str
     parent: "NamedModule | None"
-    parameters: int  # its own, without its children's
+    weights: Weights  # its own, without its children's
     forward_at: tuple[str, int] | None  # the file and line of its `forward`
     unseen: Unseen | None
     device: str | None  # where its parameters are, if it has any
+
+    @property
+    def parameters(self) -> int:
+        return self.weights.total()
 
 
 @dataclass
@@ -79,7 +92,7 @@ class ModuleTree:
     def _add(self, root: Any, label: str) -> None:
         counted: set[int] = set()
         places: dict[type, tuple[str, int] | None] = {}
-        flattened: dict[int, int] = {}
+        flattened: dict[int, Weights] = {}
         waiting: list[tuple[str, Any, NamedModule | None]] = [("", root, None)]
         while waiting:
             name, module, parent = waiting.pop()
@@ -94,13 +107,13 @@ class ModuleTree:
                 if each is not None and id(each) not in counted
             ]
             counted.update(map(id, own))
-            flattened |= _flattened_sizes(module)
+            flattened |= _flattened_weights(module)
             entry = NamedModule(
                 label,
                 name,
                 kind.__name__,
                 parent,
-                flattened.get(id(module), sum(map(_size, own))),
+                flattened[id(module)] if id(module) in flattened else weights_of(own),
                 places[kind],
                 _why_unseen(module),
                 str(own[0].device) if own else None,
@@ -130,12 +143,23 @@ def _children(module: Any) -> list[tuple[str, Any]]:
     return [(key, child) for key, child in module._modules.items() if child is not None]
 
 
+def weights_of(parameters: Iterable[Any]) -> Weights:
+    weights: Weights = Counter()
+    for parameter in parameters:
+        weights[_kind(parameter)] += _size(parameter)
+    return weights
+
+
+def _kind(parameter: Any) -> WeightKind:
+    return WeightKind(str(parameter.dtype).removeprefix("torch."), parameter.requires_grad)
+
+
 def _size(parameter: Any) -> int:
     """DeepSpeed leaves a sharded parameter empty, and notes its size beside it."""
     return int(vars(parameter).get("ds_numel") or parameter.numel())
 
 
-def _flattened_sizes(module: Any) -> dict[int, int]:
+def _flattened_weights(module: Any) -> dict[int, Weights]:
     """Returns, by id, the parameters of the modules that this wrapper of the older FSDP has
     flattened into one tensor. The modules themselves hold only this rank's part, or nothing."""
     flat = getattr(module.__dict__.get("_handle"), "flat_param", None)
@@ -145,7 +169,7 @@ def _flattened_sizes(module: Any) -> dict[int, int]:
     sizes |= {id(shared.module): 0 for shared in flat._shared_param_infos}
     for info, size in zip(flat._param_infos, flat._numels, strict=True):
         sizes[id(info.module)] = sizes.get(id(info.module), 0) + size
-    return sizes
+    return {key: Counter({_kind(flat): size}) for key, size in sizes.items()}
 
 
 def _forward_at(kind: type) -> tuple[str, int] | None:

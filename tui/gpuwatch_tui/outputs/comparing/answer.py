@@ -1,10 +1,11 @@
 """The answer at the top of a comparison, and the notes on how far to trust it."""
 
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import Final
 
 from gpuwatch_tui import units
-from gpuwatch_tui.comparison import inference
+from gpuwatch_tui.comparison import inference, outcomes
 from gpuwatch_tui.comparison.inference import Change, Steadiness
 from gpuwatch_tui.comparison.measured_run import MeasuredRun
 from gpuwatch_tui.comparison.result import Comparison
@@ -93,7 +94,7 @@ def _of_change(comparison: Comparison, change: Change) -> Answer:
     details = [f"From {before} to {after}."]
     if change.verdict in ("faster", "slower"):
         details += _largest_change(comparison, gained=change.verdict == "faster")
-    details.append(_what_changed(comparison))
+    details += [_what_changed(comparison), *_final_loss(comparison)]
     if change.interval is None:
         details.append(_TOO_SHORT)
     if change.repeats is not None:
@@ -119,14 +120,38 @@ def _what_changed(comparison: Comparison) -> str:
     count = len(comparison.before)
     changed = [d for d in comparison.differences if set(d.values[:count]) != set(d.values[count:])]
     if not changed:
-        return "No recorded setting differs between the sides. Uncommitted edits are not recorded."
+        return "No recorded setting differs between the sides."
     first, *rest = changed
     before, after = (clipped(value, 24) for value in side_values(first, comparison))
     how = f", from {before} to {after}"
-    if units.DASH in (before, after):
+    if first.kind == "files":
+        how = ", by an edit"
+    elif units.DASH in (before, after):
         how = f", set only {'after' if before == units.DASH else 'before'}"
     also = f"; also {_some([found.name for found in rest])}" if rest else ""
     return f"What differs: {first.name}{how}{also}."
+
+
+def side_outcomes(found: outcomes.Outcome, comparison: Comparison) -> list[float | None]:
+    count = len(comparison.before)
+    return [outcomes.typical(found.values[:count]), outcomes.typical(found.values[count:])]
+
+
+def _final_loss(comparison: Comparison) -> Iterator[str]:
+    """Sets the loss beside the speed, since a faster run may have learnt less."""
+    for found in comparison.outcomes[:1]:
+        before, after = side_outcomes(found, comparison)
+        if before is None or after is None or not outcomes.is_loss(found.name):
+            return
+        steps = [
+            units.count(statistics.median_low(run.total_steps for run in side), "step")
+            for side in (comparison.before, comparison.after)
+        ]
+        when = f"after {steps[0]}" if steps[0] == steps[1] else f"after {steps[0]} and {steps[1]}"
+        yield (
+            f"The final {clipped(found.name, 40)} went from {units.number(before)} to "
+            f"{units.number(after)}, {when}."
+        )
 
 
 def _repeats(count: int, where: str = "") -> str:
@@ -178,6 +203,8 @@ def notes(comparison: Comparison) -> Iterator[str]:
             yield f"Run {number} is still running"
         elif run.state != "finished":
             yield f"Run {number} did not finish: {clipped(run.error or run.state, 200)}"
+        if not run.has_setup and any(other.has_setup for other in comparison.runs):
+            yield f"Run {number} has no record of its model, optimizer, config or edits"
         if run.restarted:
             yield f"Run {number} is measured from its last restart on"
         if run.lacks_ranks:

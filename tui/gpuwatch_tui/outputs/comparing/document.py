@@ -7,9 +7,16 @@ from typing import Final
 from gpuwatch_tui import units
 from gpuwatch_tui.comparison.breakdown import TimeChange
 from gpuwatch_tui.comparison.measured_run import MeasuredRun
+from gpuwatch_tui.comparison.outcomes import Outcome, spread_of
 from gpuwatch_tui.comparison.result import Comparison
 from gpuwatch_tui.comparison.steady import StepGroup
-from gpuwatch_tui.outputs.comparing.answer import answer, short_time, side_values, spread
+from gpuwatch_tui.outputs.comparing.answer import (
+    answer,
+    short_time,
+    side_outcomes,
+    side_values,
+    spread,
+)
 from gpuwatch_tui.outputs.documents import blocks
 from gpuwatch_tui.outputs.documents.blocks import Bar, Block, Heading, Line, Remark, TableBlock
 from gpuwatch_tui.outputs.printing import clipped
@@ -17,6 +24,7 @@ from gpuwatch_tui.outputs.printing import clipped
 _SMALLEST_SHOWN: Final = 0.005  # A table of times leaves out a smaller share of the whole.
 _LONGEST_VALUE: Final = 240
 _MOST_PHASE_COLUMNS: Final = 5
+_MOST_METRICS: Final = 24
 
 
 def document(comparison: Comparison, notes: Sequence[str]) -> Iterator[Block]:
@@ -27,6 +35,7 @@ def document(comparison: Comparison, notes: Sequence[str]) -> Iterator[Block]:
     yield from _time(comparison)
     yield from _families(comparison)
     yield from _differences(comparison)
+    yield from _outcomes(comparison)
     yield from _runs(comparison)
     yield Heading("Commands")
     yield from _commands(comparison)
@@ -115,6 +124,27 @@ def _differences(comparison: Comparison) -> Iterator[Block]:
             rows.append((*lead, shown, runs))
     columns = ("before", "after") if comparison.after else ("value", "runs")
     yield TableBlock(("kind", "setting", *columns), rows, "<<<<", elastic=[1, 2, 3], wraps=True)
+
+
+def _outcomes(comparison: Comparison) -> Iterator[Block]:
+    if not comparison.outcomes:
+        return
+    yield Heading("Final metrics")
+    steps = Outcome("at step", [run.total_steps for run in comparison.runs])
+    shown = [steps, *comparison.outcomes[:_MOST_METRICS]]
+    if comparison.after:
+        header = ["metric", "before", "after"]
+        rows = [[each.name, *map(units.number, side_outcomes(each, comparison))] for each in shown]
+    else:
+        header = ["metric", "lowest", "median", "highest"]
+        rows = [[each.name, *map(units.number, spread_of(each.values))] for each in shown]
+    yield TableBlock(header, rows, "<" + ">" * (len(header) - 1), elastic=[0])
+    remark = "The last value that each run logged."
+    if comparison.after and len(comparison.runs) > 2:
+        remark += " A side gives the median of its runs."
+    if (more := len(comparison.outcomes) - _MOST_METRICS) > 0:
+        remark += f" --json has {more:,} more."
+    yield Remark(remark)
 
 
 def _runs(comparison: Comparison) -> Iterator[Block]:

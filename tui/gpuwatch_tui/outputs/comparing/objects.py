@@ -1,5 +1,6 @@
 """A comparison as JSON. The keys are a public contract: add, but never rename or remove."""
 
+import math
 from collections.abc import Sequence
 
 from gpuwatch_tui.comparison.measured_run import MeasuredRun
@@ -47,6 +48,8 @@ def _run(comparison: Comparison, run: MeasuredRun, side: str) -> Object:
         "world_size": run.ranks,
         "measured_steps": run.steps,
         **picked(run, "sampled", "warm_up_steps"),
+        "steps": run.total_steps,
+        "final_metrics": {n: v if math.isfinite(v) else None for n, v in run.metrics.items()},
         "samples_per_s": run.rates.get("samples"),
         "tokens_per_s": run.rates.get("tokens"),
         "steps_per_s": run.rates["steps"],
