@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 from threading import get_ident
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, Protocol
 
-from gpuwatch.probes.guard import guarded
+from gpuwatch.probes.guard import Arguments, guarded
 from gpuwatch.probes.torch.cuda_device import CudaDevice
 from gpuwatch.probes.torch.module_tree import ModuleTree, NamedModule, is_model, is_the_compilers
 from gpuwatch.probes.torch.peers import is_in_backward_pass
@@ -85,12 +85,25 @@ class TimedPass(NamedTuple):
             hook.remove()
 
 
+class Follower(Protocol):
+    """Hears of the calls and backward passes of a step that is not timed. It guards itself."""
+
+    def module_called(
+        self, step: "SampledStep", module: Any, arguments: Arguments
+    ) -> Callable[[], object] | None:
+        """Returns what to call once the call has ended, if anything."""
+
+    def backward_begins(self, step: "SampledStep", arguments: Arguments) -> None: ...
+
+
 class SampledStep:
     def __init__(self, session: Session, is_timed: bool, spoil: Callable[[Spoiled], None]) -> None:
         self.tree = ModuleTree()
         self.own_ns = 0  # the time that measuring has added to the step
         self.set_aside_ns = 0  # the part of that which is already booked as `profiling`
         self.length_ns = 0  # on the host, once it has ended
+        self.work: tuple[int, int, int] | None = None  # its steps, samples and tokens, by then
+        self.follower: Follower | None = None
         self.thread = get_ident()
         self.limits: set[Limit] = set()
         self.calls: Counter[NamedModule] = Counter()
@@ -125,8 +138,10 @@ class SampledStep:
                 self._detector.span_ended()
                 self.set_aside_ns += self._clock_ns() - began_ns
 
-    def enter(self, module: Any) -> Callable[[], object] | None:
+    def enter(self, module: Any, arguments: Arguments) -> Callable[[], object] | None:
         """Notes a module's call. Returns what to call once that has ended, if anything."""
+        if self.follower is not None:
+            return self.follower.module_called(self, module, arguments)
         entered_ns, outer = self._clock_ns(), self._open[-1]
         self.own_ns += _UNMEASURED_NS
         if outer is _IGNORED or not self._is_training_work():
@@ -216,7 +231,7 @@ class SampledStep:
             return timed
         entered_ns = self._clock_ns()
         with self.own_work(), self._torch._C.DisableTorchFunction():
-            if (nodes := _nodes_under(roots)) is None:
+            if (nodes := nodes_under(roots)) is None:
                 self._spoil(Spoiled.TOO_LARGE)
             else:
                 self._hook(nodes, runs_every_node, timed)
@@ -289,7 +304,7 @@ def _timed_device(session: Session) -> CudaDevice | None:
     return None if DEVICE_TIMING in session.off else session.state(TorchState).device
 
 
-def _nodes_under(roots: Iterable[Any]) -> list[tuple[int, Any]] | None:
+def nodes_under(roots: Iterable[Any]) -> list[tuple[int, Any]] | None:
     """Returns the graph's nodes and their numbers in autograd's order, or None for too many."""
     firsts = (getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots)
     seen = {node for node in firsts if node is not None}

@@ -2,7 +2,7 @@
 
 Each observer gets some soon after warm-up, so that a short job has them. After that its steps are
 so rare that the time which they add stays within its share, and their gaps are uneven, so that they
-do not fall in time with periodic work.
+do not fall in time with periodic work. An observer may instead ask for its early steps itself.
 """
 
 import sys
@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import sub
 from typing import Any, ClassVar, Final, Protocol
 
 from gpuwatch.probes import guard
@@ -39,7 +40,7 @@ class Observer(Protocol):
     autograd's, behind a guard that turns off `probe` alone."""
 
     probe: str
-    needs_times: bool  # of modules; without them, nothing follows the step's calls
+    needs_times: bool  # of modules; without them, only a step's `follower` hears of its calls
 
     def began(self, step: SampledStep) -> None: ...
 
@@ -70,6 +71,8 @@ class StepSampler:
         self.has_started = False
         self._turns: list[_Turns] = []
         self._unread: deque[tuple[SampledStep, _Turns]] = deque()
+        self._hastened: set[Observer] = set()
+        self._totals_before = (0, 0, 0)
         self._steps_to_skip = 0
         self._draws = 0
         self._step_began_ns = self._usual_step_ns = self._cpu_before_ns = 0
@@ -85,6 +88,10 @@ class StepSampler:
         session.publisher.listeners.append(lambda _: self._listen_if_due())
         self._listen_if_due()
 
+    def hasten(self, observer: Observer) -> None:
+        """Gives it the next step, even during warm-up. It is safe on any thread."""
+        self._hastened.add(observer)
+
     def _listen_if_due(self) -> None:
         is_wanted = PROBE not in self._session.off and (self._unread or self._due() is not None)
         if is_wanted and self._detector.listener is None:  # A profiler's capture comes first.
@@ -92,9 +99,11 @@ class StepSampler:
 
     def _due(self) -> _Turns | None:
         now_ns, off = self._detector.now_ns(), self._session.off
-        due = [
-            each for each in self._turns if each.due_ns <= now_ns and each.observer.probe not in off
-        ]
+        working = [each for each in self._turns if each.observer.probe not in off]
+        for each in working:
+            if each.observer in self._hastened and each.due_ns != sys.maxsize:
+                return each
+        due = [each for each in working if each.due_ns <= now_ns]
         return min(due, key=lambda each: each.due_ns, default=None)
 
     def _uneven(self) -> float:
@@ -130,6 +139,9 @@ class StepSampler:
 
     def _between_steps(self) -> None:
         self._end_step()
+        if self._unread and (last := self._unread[-1][0]).work is None:
+            steps, samples, tokens = map(sub, self._totals(), self._totals_before)
+            last.work = steps, samples, tokens
         now_ns = self._detector.now_ns()
         if self._step_began_ns:
             self._usual_step_ns = now_ns - self._step_began_ns
@@ -139,25 +151,36 @@ class StepSampler:
             if not self._unread:
                 self._step_began_ns = 0
                 self._stop_listening()
+        elif turns.observer in self._hastened:
+            self._hastened.remove(turns.observer)
+            self._steps_to_skip = max(0, self._steps_to_skip - 1)
+            turns.taken = max(turns.taken, _EARLY_TURNS)
+            self._begin_step(turns)
         elif self._steps_to_skip:
             self._steps_to_skip -= 1
         else:
+            self._steps_to_skip = int(self._uneven() * _MOST_STEPS_SKIPPED)
             self._begin_step(turns)
 
+    def _totals(self) -> tuple[int, int, int]:
+        counter = self._detector.counter
+        return counter.steps, counter.samples, counter.tokens
+
     def _begin_step(self, turns: _Turns) -> None:
-        self._steps_to_skip = int(self._uneven() * _MOST_STEPS_SKIPPED)
         if sys.modules["torch"].autograd._profiler_enabled():  # Our work would be in its trace.
             turns.due_ns = self._detector.now_ns() + _SHORTEST_GAP_NS
             return
         self._detector.fast_path.leave()
-        self._cpu_before_ns = time.thread_time_ns()
+        self._cpu_before_ns, self._totals_before = time.thread_time_ns(), self._totals()
         self.step, self._current = (
             SampledStep(self._session, turns.observer.needs_times, self.spoil),
             turns,
         )
         turns.due_ns = sys.maxsize  # until this step's cost is known
-        self._route(self.step if self.step.is_timed else None)
-        self._tell(turns, turns.observer.began, self.step)
+        step = self.step
+        self._tell(turns, turns.observer.began, step)
+        if step.is_timed or step.follower is not None:
+            self._route(step)
 
     def _end_step(self) -> None:
         if self.step is not None:

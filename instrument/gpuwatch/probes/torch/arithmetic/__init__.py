@@ -1,0 +1,1 @@
+"""Counts the floating-point operations of a sampled step, without changing how it runs."""
