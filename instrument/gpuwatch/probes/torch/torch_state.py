@@ -7,7 +7,8 @@ from typing import Any, Final
 
 from gpuwatch.probes import guard
 from gpuwatch.probes.guard import guarded
-from gpuwatch.probes.torch import transfers
+from gpuwatch.probes.plans import planner
+from gpuwatch.probes.torch import setup, transfers
 from gpuwatch.probes.torch.cuda_device import CudaDevice
 from gpuwatch.records.structs import AllocatorSample, TorchSettings
 from gpuwatch.sampling.stacks.capture import stack_of
@@ -53,6 +54,8 @@ def _look(session: Session, state: TorchState, where: Any) -> None:
     state.next_look_ns = session.phases.moved_ns + _PERIOD_NS
     note_loop(stack_of(get_ident()))
     _look_at_settings(session, state)
+    setup.look(session)
+    planner.look(session)
     _look_at_device(session, state, where)
     _poll_scalars(session)
 

@@ -10,7 +10,7 @@ from gpuwatch.records.structs import GpuSample
 from gpuwatch_tui import units
 from gpuwatch_tui.model import machine
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.outputs import phrases
+from gpuwatch_tui.outputs import outlook, phrases
 from gpuwatch_tui.view.components import colours
 from gpuwatch_tui.view.components.scene import GpuTrack, Scene
 from gpuwatch_tui.view.render import charts, columns
@@ -53,6 +53,8 @@ def gpu_table(scene: Scene, width: int) -> list[Line]:
         names += [Column("name", 19, _name), Column("", 1, lambda t: "")]
         figures.append(_reading("clock", 11, "sm_clock_mhz", " MHz"))
         figures.append(_reading("SM", 6, "sm_active_pct", "%"))
+    if width >= 130 and any(track.sample.nvlink_bytes_per_s for track in scene.gpus):
+        figures.append(FigureColumn("NVLink", 10, _nvlink))
     if width >= 64 and any(track.user for track in scene.gpus):
         figures += [
             FigureColumn("rank", 7, lambda t: str(t.user.process.rank) if t.user else ""),
@@ -135,6 +137,10 @@ def _load(scene: Scene, track: GpuTrack, spark_width: int) -> Line:
     remark = _remark(track)
     history = fitted(remark, spark_width) if remark else _spark(scene, spark_width, track)
     return [(f"{utilisation(track):>4} ", STRONG), *history, (" ", "")]
+
+
+def _nvlink(track: GpuTrack) -> str:
+    return units.byte_rate(outlook.nvlink_bytes_per_s(track.sample))
 
 
 def _data_share(track: GpuTrack) -> str:
