@@ -99,6 +99,12 @@ check("two passes", net, x, 2 * whole - 2 * 8 * (16 * 32 + 32 * 32 + 32 * 4),
       backward=lambda loss: (loss.backward(retain_graph=True), loss.backward()))
 check("one layer's gradient", net, x, 2 * 8 * (16 * 32 + 32 * 32 + 2 * 32 * 4),
       backward=lambda loss: loss.backward(inputs=[net[4].weight]))
+def validated(x):
+    net.eval()
+    with torch.no_grad():
+        for _ in range(3): net(x)
+    return net.train()(x)
+check("with validation", net, x, whole, validated)
 net[:3].requires_grad_(False)
 check("frozen", net, x, 2 * 8 * (16 * 32 + 32 * 32 + 2 * 32 * 4))
 net, x, whole = resnet()
@@ -164,6 +170,8 @@ check("frozen", net, x, 2 * 8 * (16 * 32 + 32 * 32 + 2 * 32 * 4), torch.compile(
 def test_a_short_job_reports_its_rate_and_its_model_with_no_profile(box):
     report = box.train("""
         model[0].requires_grad_(False)
+        with torch.no_grad():  # These seem to be steps at first.
+            for x, y in DataLoader(rows(8 * 6), batch_size=8): loss_on(x, y)
         optimizer = torch.optim.SGD(model[2].parameters(), lr=0.01)
         for x, y in DataLoader(rows(8 * 12), batch_size=8):
             train_on(x, y, optimizer)
@@ -174,6 +182,18 @@ def test_a_short_job_reports_its_rate_and_its_model_with_no_profile(box):
     assert (report["flops_precision"], report["flops_uncounted"]) == ("float32", [])
     assert report["flops_utilization_pct"] is None
     assert report["model"] == {"parameters": 49, "trainable_parameters": 9}
+
+
+def test_a_forward_pass_whose_backward_pass_is_in_the_next_step_counts_once(box):
+    report = box.train("""
+        critic = nn.Linear(1, 1)
+        own, critics = sgd(), torch.optim.SGD(critic.parameters(), lr=0.0)
+        for x, y in DataLoader(rows(8 * 12), batch_size=8):
+            made = model(x)
+            critic(made.detach()).sum().backward(); critics.step()
+            critic(made).sum().backward(); own.step()
+    """)
+    assert report["flops_per_step"] == pytest.approx(2 * 8 * (2 * 4 * 8 + 3 * 8 + 2 + 3))
 
 
 def job_with(*teraflops, card="NVIDIA H100 80GB HBM3", **fields):

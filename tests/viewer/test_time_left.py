@@ -73,11 +73,14 @@ def test_a_job_that_slurm_will_end_is_told_what_it_would_lose():
     assert deadline_of(train(under_slurm(600, total=None), 500)) is None
     unsaved = deadline_of(train(under_slurm(600), 500))
     assert unsaved.summary.startswith("Slurm will end the job in 9m10s, about 6m")
-    assert unsaved.summary.endswith(" before it finishes: 10m00s of work would be lost")
+    assert unsaved.summary.endswith(
+        " before it finishes: with no checkpoint so far, 10m00s of work would be lost"
+    )
     assert unsaved.advice.endswith("--time=0:19:00.")
-    # A checkpoint ends every 21 s, so the last before the limit is at 588 s.
-    saved = deadline_of(train(under_slurm(600), 500, [("checkpoint", 200, 1000)]))
-    assert saved.summary.endswith(": 11s of work would be lost")
+    # A checkpoint ends every 21 s, so the last before a limit of 96 s is at 84 s.
+    for limit_s, lost in ((96, "11s"), (600, "up to 21s")):
+        saved = deadline_of(train(under_slurm(limit_s), 500, [("checkpoint", 200, 1000)]))
+        assert saved.summary.endswith(f": {lost} of work would be lost")
 
 
 def test_a_job_that_was_ended_at_the_limit_is_told_so():
@@ -86,6 +89,10 @@ def test_a_job_that_was_ended_at_the_limit_is_told_so():
         job.add(End("killed", "ended by SIGTERM"))
         found = deadline_of(job)
         assert (found and found.summary.split(": ")[1].split()[0]) == lost
+    job = train(under_slurm(52), 500)
+    job.pause("checkpoint", 1000)
+    job.add(End("killed", "ended by SIGTERM"))
+    assert deadline_of(job).summary.endswith("as it saved a checkpoint")
 
 
 @pytest.mark.parametrize("asks", [False, True])

@@ -12,3 +12,4 @@ class Arithmetic(Record, tag=50, frozen=True):
     flops: dict[str, float]  # by precision, such as "bfloat16"
     uncounted: list[str] = []  # what may have done more, so that the count is a lower bound
     cards: dict[str, str] = {}  # the name of each GPU that holds the process's tensors, by UUID
+    only_infers: bool = False  # If the job goes on to train, this was start-up and no step.

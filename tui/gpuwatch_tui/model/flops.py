@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
-from statistics import fmean
 from typing import Final, NamedTuple
 
 from gpuwatch.records.arithmetic import Arithmetic
@@ -28,13 +27,16 @@ class Flops(NamedTuple):
     utilization: float | None  # of their dense 16-bit peak
 
 
+class _Rate(NamedTuple):
+    per_s: float
+    per_step: float
+
+
 def flops(run: Run, t_ns: int | None = None) -> Flops | None:
     """Returns the rate over the whole run, or over the ten seconds before `t_ns`."""
-    ranks, world_size = run.ranks, run.world_size
-    read = ranks[:: math.ceil(len(ranks) / MOST_RANKS_READ)]
-    rates = [rate for process in read if (rate := process_rate(process, t_ns)) is not None]
-    steps_per_s = pace_of(run.lead, t_ns).steps_per_s
-    if len(rates) < len(read) or not sum(rates) or not steps_per_s:
+    read = run.ranks[:: math.ceil(len(run.ranks) / MOST_RANKS_READ)]
+    rates = [rate for process in read if (rate := _rate(process, t_ns)) is not None]
+    if len(rates) < len(read) or not (read_per_s := sum(rate.per_s for rate in rates)):
         return None
     counts = [_standing(_counts(process, t_ns)) for process in read]
     by_precision: Counter[str] = Counter()
@@ -43,30 +45,34 @@ def flops(run: Run, t_ns: int | None = None) -> Flops | None:
     cards = {uuid: name for each in counts for uuid, name in each[-1].cards.items()}
     peaks = list(map(peak_flop_per_s, cards.values()))
     is_known = all(peaks) and all(each[-1].cards for each in counts)
-    per_s = fmean(rates) * world_size  # Ranks that were not read count as these do.
+    scale = run.world_size / len(read)  # Ranks that were not read count as these do.
     return Flops(
-        per_s,
-        per_s / steps_per_s,
+        scale * read_per_s,
+        scale * sum(rate.per_step for rate in rates),
         max(by_precision, key=by_precision.__getitem__, default="unknown"),
         sorted({name for each in counts for count in each for name in count.uncounted}),
         sorted(set(cards.values())),
-        sum(rates) / sum(filter(None, peaks)) if is_known else None,
+        read_per_s / sum(filter(None, peaks)) if is_known else None,
     )
 
 
-def process_rate(process: Process, t_ns: int | None) -> float | None:
+def _rate(process: Process, t_ns: int | None) -> _Rate | None:
     if not (counts := _counts(process, t_ns)):
         return None
     unit = _unit(counts)
     each = _for_each(_standing(counts), unit) if t_ns else _mean_for_each(process, counts, unit)
-    pace: float | None = getattr(pace_of(process, t_ns), f"{unit}_per_s")
-    return None if pace is None else each * pace
+    pace = pace_of(process, t_ns)
+    if not pace.steps_per_s:
+        return None
+    per_s = each * getattr(pace, f"{unit}_per_s")
+    return _Rate(per_s, per_s / pace.steps_per_s)
 
 
 def _counts(process: Process, t_ns: int | None) -> list[Arithmetic]:
-    if t_ns is None:
-        return process.arithmetic.items
-    return process.arithmetic.between(-1, t_ns)[-_COUNTS_AVERAGED:]
+    only_infers = process.progress.items[-1].only_infers
+    counts = process.arithmetic.items if t_ns is None else process.arithmetic.between(-1, t_ns)
+    counts = [count for count in counts if count.only_infers == only_infers]
+    return counts if t_ns is None else counts[-_COUNTS_AVERAGED:]
 
 
 def _unit(counts: Sequence[Arithmetic]) -> str:
@@ -93,7 +99,10 @@ def _standing(counts: Sequence[Arithmetic]) -> Sequence[Arithmetic]:
 
 
 def _mean_for_each(process: Process, counts: list[Arithmetic], unit: str) -> float:
-    """Weighs each count by the work up to the next, and takes it as that next one bore it out."""
+    """Weighs what stood after each count by the work up to the next. If that next count shows a
+    change to have stayed, the change holds from the first."""
+    if len({_for_each([count], unit) for count in counts}) == 1:
+        return _for_each(counts, unit)
     starts = [0, *(_done(process, count.t_ns, unit) for count in counts[1:])]
     ends = [*starts[1:], _done(process, process.t_ns, unit)]
     total = weight = 0.0

@@ -91,6 +91,7 @@ class StepSampler:
     def hasten(self, observer: Observer) -> None:
         """Gives it the next step, even during warm-up. It is safe on any thread."""
         self._hastened.add(observer)
+        self._listen_if_due()
 
     def _listen_if_due(self) -> None:
         is_wanted = PROBE not in self._session.off and (self._unread or self._due() is not None)

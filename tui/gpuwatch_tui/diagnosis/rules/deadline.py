@@ -10,6 +10,9 @@ from gpuwatch_tui.model.process import Process
 _SURE: Final = 1.05  # The time left is an estimate, so it must be this far past the limit.
 _ENDED_AT_THE_LIMIT_S: Final = 120  # Slurm looks at limits about twice a minute, and then waits.
 _SPARE: Final = 1.1
+_OVERDUE: Final = 1.5
+_MOST_SAVES_FORESEEN: Final = 5  # Further on, the pace is too unsure to say where a save will fall.
+_SHORTEST_SAVE_S: Final = 0.001
 _SAVE_AND_RESUME: Final = "Save a checkpoint before then, and resume from it in another job"
 
 
@@ -34,11 +37,11 @@ def _ahead(process: Process, t_ns: int, allowed_s: float) -> Finding | None:
     # A job that runs on past its limit has been given more time.
     if needed_s is None or allowed_s <= 0 or needed_s < _SURE * allowed_s:
         return None
-    unsaved_s, saving = _unsaved_s(process, t_ns, allowed_s)
+    unsaved, saving = _unsaved(process, t_ns, allowed_s)
     short_s = needed_s - allowed_s
     summary = (
         f"Slurm will end the job in {units.elapsed(allowed_s)}, about {units.elapsed(short_s)} "
-        f"before {goal}: {units.elapsed(unsaved_s)} of work would be lost"
+        f"before {goal}: {unsaved} of work would be lost"
     )
     advice = f"{_SAVE_AND_RESUME}."
     if ahead.left_s is not None:
@@ -51,10 +54,11 @@ def _ahead(process: Process, t_ns: int, allowed_s: float) -> Finding | None:
 def _after_the_end(process: Process, allowed_s: float) -> Finding | None:
     if process.state != "killed" or not -_ENDED_AT_THE_LIMIT_S <= allowed_s <= _slack_s(process):
         return None
-    unsaved_s, saving = _unsaved_s(process, process.t_ns, 0)
-    summary = (
-        f"The job was ended at Slurm's time limit: {units.elapsed(unsaved_s)} of work was lost"
-    )
+    if _saved_as_it_ended(process):
+        summary = "The job was ended at Slurm's time limit, as it saved a checkpoint"
+        return Finding(summary, "Check that the checkpoint is whole, and resume from it.")
+    unsaved, saving = _unsaved(process, process.t_ns, 0)
+    summary = f"The job was ended at Slurm's time limit: {unsaved} of work was lost"
     advice = "Ask for a longer --time, or save a checkpoint shortly before the limit."
     return Finding(summary, advice, evidence=[saving])
 
@@ -64,18 +68,29 @@ def _slack_s(process: Process) -> float:
     return 2 + process.progress.items[-1].journal_period_ns / 1e9
 
 
-def _unsaved_s(process: Process, t_ns: int, ahead_s: float) -> tuple[float, str]:
-    """Returns the time from the last checkpoint to `ahead_s` from now, and says what it goes by."""
+def _unsaved(process: Process, t_ns: int, ahead_s: float) -> tuple[str, str]:
+    """Words the time from the last checkpoint to `ahead_s` from now, and what that goes by."""
     history = process.steps
     began_ns = max(history.training_began_ns or 0, *(e.t_ns for e in process.endings[-1:]), 0)
     saves = history.events.ends("checkpoint", began_ns, t_ns)
     if saves is None:
-        return (t_ns - began_ns) / 1e9 + ahead_s, "No checkpoint has been seen."
+        unsaved_s = (t_ns - began_ns) / 1e9 + ahead_s
+        return f"with no checkpoint so far, {units.elapsed(unsaved_s)}", "No save was seen."
     first_ns, last_ns, gaps = saves
     # After a single one, the next is expected as long again after it.
     every_s = ((last_ns - first_ns) / gaps if gaps else last_ns - began_ns) / 1e9
     since_s = (t_ns - last_ns) / 1e9
     last = f"The last checkpoint was {units.elapsed(since_s)} before"
-    if not ahead_s or not 0 < since_s < 1.5 * every_s:
-        return since_s + ahead_s, f"{last}."
-    return (since_s + ahead_s) % every_s, f"{last}, and one comes every {units.elapsed(every_s)}."
+    if not ahead_s or since_s >= _OVERDUE * every_s:
+        return units.elapsed(since_s + ahead_s), f"{last}."
+    regular = f"{last}, and one comes every {units.elapsed(every_s)}."
+    if ahead_s > _MOST_SAVES_FORESEEN * every_s:
+        return f"up to {units.elapsed(every_s)}", regular
+    return units.elapsed((since_s + ahead_s) % every_s), regular
+
+
+def _saved_as_it_ended(process: Process) -> bool:
+    """A script that handles the signal saves after its last step."""
+    booked_s = process.steps.events.repeats("checkpoint", 0, process.t_ns).seconds
+    spent_s = process.progress.items[-1].time_ns.get("checkpoint", 0) / 1e9
+    return spent_s > booked_s + _SHORTEST_SAVE_S

@@ -1,11 +1,14 @@
 """How far the job has got, how long it has left, and its rate of arithmetic."""
 
-from typing import Final
+import weakref
+from typing import Final, cast
 
-from gpuwatch_tui.model.flops import flops
-from gpuwatch_tui.model.goal import headway
+from gpuwatch_tui.diagnosis.verdict import Verdict
+from gpuwatch_tui.model.flops import Flops, flops
+from gpuwatch_tui.model.goal import Headway, headway
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.outputs import outlook
+from gpuwatch_tui.view.components.frame_cache import per_verdict
 from gpuwatch_tui.view.components.scene import Scene
 from gpuwatch_tui.view.render import charts
 from gpuwatch_tui.view.render.layout import spaced, width_of
@@ -19,36 +22,46 @@ TERMS: Final = {
     "~ left": "the steps that remain at the recent pace, and the validation and checkpoints that "
     "will fall due",
 }
-_ROOM_FOR_ALL: Final = 110  # columns
+_ROOM_FOR_ALL: Final = 100  # columns
+_SHORTEST_BAR: Final = 5
+_GAP: Final = 3
 
 
-def arithmetic(scene: Scene, run: Run, width: int) -> list[Line]:
-    """Returns the figures for the line of rates. A narrow one leaves its room to the loss."""
-    t_ns = None if scene.is_whole_run else scene.end_ns
-    if (rate := scene.cache.get("flops", lambda: flops(run, t_ns))) is None:
-        return []
-    per_s, share = outlook.flops_rate(rate), outlook.utilization(rate)
-    unit = f"{per_s.unit} {rate.precision}" if width >= _ROOM_FOR_ALL else per_s.unit
-    parts = [[(per_s.value, ""), (f" {unit}", FAINT)]]
-    if share is not None:
-        parts.insert(0, labelled(share.name, share.value, STRONG))
-    return parts if width >= _ROOM_FOR_ALL else parts[:1]
-
-
-def progress_bar(scene: Scene, run: Run, width: int) -> list[Line]:
-    """Returns one line, or none if the job has not said how far it means to go."""
+def line(scene: Scene, run: Run, verdict: Verdict, width: int) -> list[Line]:
+    """Returns one line, or none if neither the job's length nor its arithmetic is known."""
     ahead = headway(run, scene.end_ns if scene.paused else None)
+    rate = _flops(verdict, weakref.ref(run), scene.is_whole_run)
+    progress, arithmetic = _progress(ahead, scene.hang is not None), _arithmetic(rate, width)
+    share = (ahead.steps_done or 0) / ahead.total_steps if ahead.total_steps else ahead.epoch_share
+    room = width - width_of(spaced([*progress, *arithmetic], width)) - _GAP
+    if progress and share is not None and room >= _SHORTEST_BAR:
+        progress.append(charts.bar(share, room, GOOD))
+    return [spaced([*progress, *arithmetic], width)] if progress or arithmetic else []
+
+
+def _progress(ahead: Headway, is_stuck: bool) -> list[Line]:
     parts: list[Line] = []
-    share = ahead.epoch_share
     if ahead.total_steps:
         parts.append([(f"{ahead.steps_done:,}", ""), (f" of {ahead.total_steps:,} steps", FAINT)])
-        share = (ahead.steps_done or 0) / ahead.total_steps
     if ahead.epoch:
         of_all = f"/{ahead.epochs:,}" if ahead.epochs else ""
         parts.append(labelled("epoch", f"{ahead.epoch:,}{of_all}"))
-    if (left := outlook.time_left(ahead)) is not None and scene.hang is None:
+    if (left := outlook.time_left(ahead)) is not None and not is_stuck:
         parts.append([(left.value, STRONG), (f" {left.unit}", FAINT)])
-    line = spaced(parts, width)
-    if line and share is not None and (room := width - width_of(line) - 3) > 4:
-        line += [("   ", ""), *charts.bar(share, room, GOOD)]
-    return [line] if line else []
+    return parts
+
+
+@per_verdict
+def _flops(verdict: Verdict, run: weakref.ref[Run], is_whole: bool) -> Flops | None:
+    """The cache keeps its arguments, and must not keep a run that is no longer shown."""
+    return flops(cast(Run, run()), None if is_whole else verdict.windows[0].end_ns)
+
+
+def _arithmetic(rate: Flops | None, width: int) -> list[Line]:
+    if rate is None:
+        return []
+    per_s, share = outlook.flops_rate(rate), outlook.utilization(rate)
+    unit = f"{per_s.unit} {rate.precision}" if width >= _ROOM_FOR_ALL else per_s.unit
+    parts = [labelled(share.name, share.value, STRONG)] if share else []
+    parts.append([(per_s.value, ""), (f" {unit}", FAINT)])
+    return parts if width >= _ROOM_FOR_ALL else parts[:1]

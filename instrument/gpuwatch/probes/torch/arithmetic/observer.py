@@ -18,6 +18,7 @@ from gpuwatch.records.arithmetic import Arithmetic
 from gpuwatch.records.structs import AnyRecord, Steps, clean_text
 from gpuwatch.session.session import Session
 from gpuwatch.timeline.ledger import COMPILE, EVAL, ROLLOUT
+from gpuwatch.timeline.states import INFERRING
 
 PROBE: Final = "counting FLOPs"
 _EARLY_COUNTS: Final = 16
@@ -34,6 +35,17 @@ def install(session: Session, torch: Any) -> None:
     StepSampler.observers.append(ArithmeticObserver)
 
 
+class _Counting:
+    observer: "ArithmeticObserver | None" = None
+    graph: CompiledGraph | None = None  # the one that a compiler's backend was last given
+
+
+@guarded(PROBE, is_timing=False)
+def optimizer_began(session: Session) -> None:
+    if (observer := session.state(_Counting).observer) is not None:
+        observer.optimizer_began()
+
+
 class ArithmeticObserver:
     probe = PROBE
     needs_times = False
@@ -45,6 +57,7 @@ class ArithmeticObserver:
         self._latest: Arithmetic | None = None
         self._is_confirmed = False  # The last two counts agree.
         self._pace_ns: float | None = None  # the step time after the last count
+        session.state(_Counting).observer = self
         session.state(StepSampler).hasten(self)
         if session.publisher is not None:
             session.publisher.listeners.append(partial(_published, session, self))
@@ -71,7 +84,8 @@ class ArithmeticObserver:
         steps, samples, tokens = step.work or (0, 0, 0)
         total = follower.count.total()
         is_graphed = "GraphedBackward" in total.uncounted and self._latest is not None
-        if steps != 1 or is_graphed:
+        is_taken_back = follower.only_infers and self._session.phases.life is not INFERRING
+        if steps != 1 or is_graphed or is_taken_back:
             return
         record = Arithmetic(
             self._session.detector.now_ns(),
@@ -80,12 +94,20 @@ class ArithmeticObserver:
             {precision: float(flops) for precision, flops in total.flops.items() if flops},
             [clean_text(name, 60) for name in sorted(total.uncounted)[:_MOST_NAMED]],
             _cards(self._torch.cuda) if step.device is not None else {},
+            follower.only_infers,
         )
         self._is_confirmed = self._latest is not None and self._latest.flops == record.flops
         self._latest = record
         if self._turns < _EARLY_COUNTS:
             self._shapes.add((samples, tokens))
         self._session.emit(record)
+
+    def optimizer_began(self) -> None:
+        """Counts the first step of a new model, and the first that trains after inference."""
+        has_trained = self._latest is not None and not self._latest.only_infers
+        is_affordable = self._session.detector.now_ns() >= self._not_before_ns
+        if is_affordable or (not has_trained and self._turns < _EARLY_COUNTS):
+            self._session.state(StepSampler).hasten(self)
 
     def published(self, record: Steps) -> None:
         """Asks for another count if these steps are unlike those that were counted."""
@@ -120,6 +142,7 @@ class _Follower:
     def __init__(self, session: Session, step: SampledStep) -> None:
         self.count = StepCount()
         self.autocast = "off"
+        self.only_infers = session.phases.life is INFERRING
         self._session, self._torch = session, sys.modules["torch"]
         self._thread = step.thread
         self._call_ended = partial(_call_ended, session, self.count)
@@ -180,17 +203,12 @@ def _backward_begins(
     session: Session, count: StepCount, step: SampledStep, arguments: Arguments
 ) -> None:
     roots, makes_a_graph, wanted = arguments[0], arguments[3], arguments[4]
-    # What a pass with `create_graph` computes is in the graph of a later pass, and counts there.
-    if makes_a_graph or session.phases.span in (EVAL, COMPILE):
+    if session.phases.span in (EVAL, COMPILE):
         return
     entered_ns = session.detector.clock_ns()
     with step.own_work(), sys.modules["torch"]._C.DisableTorchFunction():
-        count.backward_begins(roots, wanted)
+        count.backward_begins(roots, wanted, bool(makes_a_graph))
     step.own_ns += session.detector.clock_ns() - entered_ns
-
-
-class _Compiling:
-    graph: CompiledGraph | None = None  # the one that a backend was last given
 
 
 @guarded(PROBE)
@@ -209,7 +227,7 @@ def install_compiler(session: Session, module: Any) -> None:
 
 def _backend_called(session: Session, arguments: Arguments, options: Options) -> None:
     output, graph_module, torch = arguments[0], arguments[1], sys.modules["torch"]
-    compiling = session.state(_Compiling)
+    compiling = session.state(_Counting)
     compiling.graph = None
     if not output.export:
         setup.note_compiler(session, output.compiler_fn)
@@ -219,7 +237,7 @@ def _backend_called(session: Session, arguments: Arguments, options: Options) ->
 
 @guarded(PROBE, is_timing=False)
 def _followed(session: Session, name: str, compiled: Any) -> Callable[..., Any] | None:
-    graph = session.state(_Compiling).graph
+    graph = session.state(_Counting).graph
     if graph is None or not name.startswith("__compiled_fn"):
         return None
 

@@ -19,6 +19,7 @@ from gpuwatch.probes.torch.peers import is_in_backward_pass
 from gpuwatch.probes.torch.sampled_step import nodes_under
 
 _MOST_CALLS: Final = 100_000
+_LEFT_FOR_LATER: Final = "a backward pass with create_graph"
 _ATTENDS: Final = re.compile(r"Attention|Attn|TransformerEncoderLayer")
 
 
@@ -40,7 +41,9 @@ class StepCount:
         self.is_whole = True
         self._torch = sys.modules["torch"]
         self._next_node: Callable[[], int] = self._torch._C._autograd._get_sequence_nr
+        self._first_node = self._next_node()
         self._tally = Tally()
+        self._earlier = Tally()  # forward work in this step's graphs that came before the step
         self._calls: list[_Call] = []
         self._is_in_call = False
         self._counted_nodes: set[int] = set()  # Two passes may share a forward pass.
@@ -67,6 +70,7 @@ class StepCount:
         # Forward gradients are off inside a custom function. If that is a reentrant checkpoint,
         # its calls are made again in the backward pass, and their graph is counted then.
         torch = self._torch
+        self.is_whole &= torch._C._functorch.peek_interpreter_stack() is None  # It hides sizes.
         is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
         return not (self._is_in_call or is_in_function or is_in_backward_pass())
 
@@ -80,8 +84,13 @@ class StepCount:
     def call_ended(self) -> None:
         self._calls[-1].end_node, self._is_in_call = self._next_node(), False
 
-    def backward_begins(self, roots: Any, wanted: Any) -> None:
+    def backward_begins(self, roots: Any, wanted: Any, makes_a_graph: bool) -> None:
         """`wanted` holds the tensors whose gradients were asked for. Empty, it means all."""
+        # What a pass with `create_graph` computes is in the graph of a later one, and counts there.
+        if makes_a_graph:
+            self._tally.uncounted.add(_LEFT_FOR_LATER)
+            return
+        self._tally.uncounted.discard(_LEFT_FOR_LATER)
         if (numbered := nodes_under(roots)) is None:
             self.is_whole = False
             return
@@ -91,18 +100,22 @@ class StepCount:
         reached: dict[int, _Call] = {}
         for number, node in numbered:
             call = None if is_inner else self._call_that_made(number)
-            if call is not None and needs_gradient((node, 0)):
-                reached[id(call)] = call
-            if call is not None and call.is_compiled:
-                continue
-            if (cost := nodes.cost_of(node, needs_gradient)) is not None:
-                is_new = is_inner or number not in self._counted_nodes
-                backward = cost.backward if needs_gradient((node, 0)) else 0
-                self._tally.flops[cost.precision] += backward + (cost.forward if is_new else 0)
+            is_compiled = call is not None and call.is_compiled
+            cost = None if is_compiled else nodes.cost_of(node, needs_gradient)
+            is_run = needs_gradient((node, 0))
+            if cost is not None:
+                self._tally.flops[cost.precision] += cost.backward if is_run else 0
+                if is_inner or number not in self._counted_nodes:
+                    is_earlier = not is_inner and number < self._first_node
+                    tally = self._earlier if is_earlier else self._tally
+                    tally.flops[cost.precision] += cost.forward
                 if call is not None:
                     call.is_counted_by_nodes = True
-            elif call is None and nodes.may_hide_arithmetic(node):
-                self._tally.uncounted.add(nodes.name_of(node))
+            elif is_compiled or nodes.may_hide_arithmetic(node):
+                if call is None:
+                    self._tally.uncounted.add(nodes.name_of(node))
+                elif is_run:
+                    reached[id(call)] = call
         for call in reached.values():
             call.passes += 1
         if not is_inner:
@@ -113,12 +126,16 @@ class StepCount:
         return self._calls[at - 1] if at and number < self._calls[at - 1].end_node else None
 
     def total(self) -> Tally:
-        total = Tally()
-        total.add(self._tally)
+        total, not_reached = Tally(), Tally()
         for call in self._calls:
             if not call.is_counted_by_nodes:
                 for part in (call.forward, *[call.backward] * call.passes):
-                    total.add(part)
+                    (total if call.passes else not_reached).add(part)
+        # In a GAN, a step may end between a forward pass and its backward pass. This step's call
+        # and the last step's graph are then the same work.
+        not_reached.flops |= self._earlier.flops
+        total.add(not_reached)
+        total.add(self._tally)
         return total
 
 
