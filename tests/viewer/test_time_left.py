@@ -4,13 +4,17 @@ import time
 
 import pytest
 
+from gpuwatch.records import frames
+from gpuwatch.records.arithmetic import Arithmetic
 from gpuwatch.records.goals import BAR, Deadline, Goal, Plan
+from gpuwatch.records.setup import ModelSize, Settings
 from gpuwatch.records.structs import End
 from gpuwatch_tui.diagnosis.verdict import judge_now
 from gpuwatch_tui.model.goal import headway
 from gpuwatch_tui.model.spending import spending
 from gpuwatch_tui.outputs import outlook
 from gpuwatch_tui.sources.journal.catalog import Catalog
+from gpuwatch_tui.sources.journal.searching import find_said_once
 from support.recordings import Recording
 
 STARTED_UNIX_S = 10**9
@@ -120,3 +124,12 @@ def test_energy_and_hours_count_each_gpu_once_and_go_on_after_a_restart():
             train(job, 120)
     used = spending(first.run)
     assert (used.energy_j, used.gpu_hours) == (900, pytest.approx(2 * 36.5 / 3600))
+
+
+def test_a_sampled_journal_does_not_pass_over_what_is_said_only_once(tmp_path):
+    records = [Plan(10**9, 5, 5), Deadline(STARTED_UNIX_S), Arithmetic(10**9, 1, 0, {"tf32": 1.0})]
+    records += [Settings("config", {"lr": "1"}), ModelSize(10**10, 5, ["float32"])]
+    path = tmp_path / "journal"
+    path.write_bytes(b"".join(frames.encode(frames.Frame(1, 1, [each])) for each in records))
+    with path.open("rb") as file:
+        assert len(find_said_once(file.fileno(), 0, path.stat().st_size, lambda _: None)) == 5
