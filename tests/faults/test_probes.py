@@ -72,6 +72,11 @@ FAULTS = [
     ("the memory probe", "gpuwatch.probes.torch.memory.gauge.Census = fail"),
     ("the NaN probe", "gpuwatch.probes.torch.numerics.probe.on_host = fail"),
     ("noting checkpoints", "gpuwatch.probes.torch.checkpoints.Checkpoint = fail"),
+    ("counting FLOPs", "gpuwatch.probes.torch.arithmetic.step_count.StepCount.layer_began = fail"),
+    ("counting FLOPs", "gpuwatch.probes.torch.arithmetic.nodes.cost_of = fail"),
+    ("finding the run's length", "gpuwatch.probes.plans.loops.depth = fail"),
+    ("recording the set-up", "gpuwatch.probes.torch.setup.weights_of = fail"),
+    ("recording the tracker's config", "gpuwatch.probes.imports._finder.callbacks['tensorboardX.writer'][0](type('M', (), {'__getattr__': fail})())"),
     ("the settings probe", "torch_state._look_at_settings = fail"),
     ("the spawn probe", "gpuwatch.settings.Choices.plain = fail; pickle.loads(pickle.dumps(multiprocessing.current_process()._config['gpuwatch']))"),
     ("every torch probe", "guard.meet_compiler = fail; lifecycle._hook_torch(session(), torch)"),
@@ -202,6 +207,7 @@ def test_the_wandb_probe_leaves_the_scripts_rows_as_they_were(box, part, target)
         from support.box import wait_for
         class Run:
             disabled = False
+            _config_callback, config = None, types.SimpleNamespace(_items=None)
             def _log(self, data): print(data)
             def _footer(): pass
             def _on_ready(self): print("ready")

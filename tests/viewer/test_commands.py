@@ -66,6 +66,7 @@ def test_the_report_has_the_promised_keys_and_exact_figures(recorded):
             "memory_used_bytes": 60 << 30,
             "memory_total_bytes": 80 << 30,
             "power_w": 300,
+            "nvlink_bytes_per_s": None,
             "temperature_c": 61,
             "processes": [],
         }

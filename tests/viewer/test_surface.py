@@ -47,7 +47,10 @@ KEYS = {
     "report": """schema run wall_s steps samples tokens samples_per_s tokens_per_s step_s sampled
         inferred memory
         total_steps epoch estimated_left_s time_s exposed_s trials restarts ranks gpus host environment profiles
+        estimated_epoch_left_s model flops_per_step flops_per_s flops_utilization_pct
+        flops_precision flops_uncounted energy_j energy_estimated gpu_hours
         findings notes modules module_notes lines""",
+    "report.model": "parameters trainable_parameters",
     "report.lines": "file line function phase seconds",
     "report.modules": "name type forward_s backward_s model",
     "report.run": "id name state error",
@@ -57,7 +60,7 @@ KEYS = {
     "report.ranks": """rank host stale steps time_s cores_busy memory_peak_bytes
         gpu_allocated_peak_bytes exposed_s""",
     "report.gpus": """index uuid name state utilization_pct memory_used_bytes memory_total_bytes
-        power_w temperature_c processes""",
+        power_w nvlink_bytes_per_s temperature_c processes""",
     "report.gpus.processes": "pid memory_bytes",
     "report.host": """name cores cores_busy memory_used_bytes memory_total_bytes disk_bytes_per_s
         net_bytes_per_s""",
@@ -96,7 +99,7 @@ KEYS = {
     "compare.runs": """id name state side command world_size measured_steps warm_up_steps sampled
         samples_per_s tokens_per_s steps_per_s time_per_step_s scaling_efficiency_pct cores_busy
         host_cores_busy memory_bytes net_bytes_per_s gpu_utilization_pct gpu_memory_used_bytes
-        energy_per_sample_j energy_estimated""",
+        energy_per_sample_j energy_estimated steps final_metrics""",
 }
 # Of --ssh, sync, doctor and alerts, which are slow to run, and whose own tests read them.
 OTHER_KEYS = "ssh hosts wandb url folder rows checks detail finding"

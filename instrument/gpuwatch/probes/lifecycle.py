@@ -11,9 +11,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any, Final
 
-from gpuwatch.probes import collector, frameworks, guard
+from gpuwatch.probes import collector, frameworks, guard, tracker_configs
 from gpuwatch.probes.guard import guarded, uncompiled
 from gpuwatch.probes.imports import when_imported
+from gpuwatch.probes.plans import bars, schedulers
 from gpuwatch.probes.torch import (
     backward,
     forward,
@@ -24,6 +25,7 @@ from gpuwatch.probes.torch import (
     peers,
     profiler,
 )
+from gpuwatch.probes.torch.arithmetic import observer as arithmetic
 from gpuwatch.probes.torch.line_trace import observer as line_trace
 from gpuwatch.probes.torch.memory import failure
 from gpuwatch.probes.torch.numerics import probe as numerics
@@ -52,6 +54,9 @@ def start() -> Session:
     for module in pauses.SAVERS:
         when_imported(module, partial(pauses.install_savers, session))
     when_imported("torch._dynamo.callback", partial(pauses.install_compiler, session))
+    when_imported("torch._dynamo.output_graph", partial(arithmetic.install_compiler, session))
+    when_imported("tqdm.std", partial(bars.install, session))
+    tracker_configs.install(session)
     listing.install(session)
     loader.install_sources(session)
     frameworks.install(session)
@@ -66,7 +71,7 @@ def start() -> Session:
 def _hook_torch(session: Session, torch: Any) -> None:
     # If this fails, no probe is installed: one that the compiler can see would harm the job.
     guard.meet_compiler(torch)
-    for probe in _TORCH_PROBES:
+    for probe in (*_TORCH_PROBES, arithmetic, schedulers):
         probe.install(session, torch)
     session.explain_end = partial(failure.explain_end, session)
 

@@ -8,10 +8,11 @@ from typing import Annotated, Final, Literal
 
 import msgspec
 
+from gpuwatch.records.arithmetic import Arithmetic
 from gpuwatch.records.base import Part, Record
 from gpuwatch.records.collectives import Collectives
 from gpuwatch.records.counting import Counting
-from gpuwatch.records.goals import Goal
+from gpuwatch.records.goals import Deadline, Goal, Plan
 from gpuwatch.records.incidents import Checkpoint, Incident
 from gpuwatch.records.loading import Loading
 from gpuwatch.records.memory import Holder, MemoryUse, OutOfMemory
@@ -19,6 +20,7 @@ from gpuwatch.records.modules import Modules
 from gpuwatch.records.numerics import Divergence, NonFinite
 from gpuwatch.records.places import Place as Place
 from gpuwatch.records.profiles import Capture
+from gpuwatch.records.setup import ModelSize, Settings
 from gpuwatch.records.traced_steps import TracedStep
 from gpuwatch.records.trials import Trial, TrialResumed
 
@@ -384,6 +386,11 @@ AnyRecord = (
     | TracedStep
     | WandbRun
     | Goal
+    | Plan
+    | Deadline
+    | Arithmetic
+    | Settings
+    | ModelSize
     | Loading
     | Trial
     | TrialResumed

@@ -219,9 +219,13 @@ class Session:
                 directory = os.getcwd()
             except OSError:  # it has been removed
                 directory = ""
-            self._describing = publisher.in_background(
-                "the environment's record", lambda: publisher.emit(environment.describe(directory))
-            )
+            is_whole = self._describing is not None and publisher.start.rank == 0
+
+            def describe() -> None:
+                for record in environment.records(directory, is_whole):
+                    publisher.emit(record)
+
+            self._describing = publisher.in_background("the environment's record", describe)
 
     def emit(self, record: AnyRecord) -> None:
         if self.publisher is not None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpuwatch.records import structs
 from gpuwatch.records.frames import Frame
-from gpuwatch.records.goals import Goal
+from gpuwatch.records.goals import Goal, Plan
 from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import RECOUNT, AnyRecord, Progress, Start
 from gpuwatch.records.trials import Trial, TrialResumed
@@ -96,6 +96,12 @@ class Shift(NamedTuple):
                 record = TrialResumed(record.steps_before + steps)
             case Goal() if record.last_step is not None:
                 record = replace(record, last_step=record.last_step + steps)
+            case Plan():
+                record = replace(
+                    record,
+                    last_step=record.last_step and record.last_step + steps,
+                    epoch_last_step=record.epoch_last_step and record.epoch_last_step + steps,
+                )
             case Capture() if record.first_step is not None:
                 record = replace(record, first_step=record.first_step + steps)
         stamps = [name for name in ("t_ns", "start_ns") if hasattr(record, name)]

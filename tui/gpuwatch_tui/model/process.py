@@ -4,12 +4,14 @@ from collections import defaultdict
 from typing import Any, Final
 
 from gpuwatch.records import structs
+from gpuwatch.records.arithmetic import Arithmetic
 from gpuwatch.records.collectives import Collectives
 from gpuwatch.records.frames import Frame
-from gpuwatch.records.goals import Goal
+from gpuwatch.records.goals import Deadline, Goal, Plan
 from gpuwatch.records.loading import Loading
 from gpuwatch.records.modules import Modules
 from gpuwatch.records.profiles import Capture
+from gpuwatch.records.setup import ModelSize, Settings
 from gpuwatch.records.structs import AnyRecord, RunState
 from gpuwatch.records.traced_steps import TracedStep
 from gpuwatch.records.trials import Trial, TrialResumed
@@ -44,6 +46,9 @@ class Process:
         self.end: structs.End | None = None
         self.environment: structs.Environment | None = None
         self.settings: structs.TorchSettings | None = None
+        self.setup: dict[str, dict[str, str]] = {}  # by kind, and then by name
+        self.model_size: ModelSize | None = None
+        self.deadline: Deadline | None = None
         self.cgroup: structs.Cgroup | None = None
         self.wandb: structs.WandbRun | None = None
         self.modules: ModuleTrees | None = None
@@ -67,6 +72,8 @@ class Process:
         self.traced_steps: Series[TracedStep] = Series(limit=32)
         self.loading: Series[Loading] = Series(limit=256)
         self.goals: Series[Goal] = Series()
+        self.plans: Series[Plan] = Series(limit=256)
+        self.arithmetic: Series[Arithmetic] = Series(limit=256)
         self.lines: Series[structs.Lines] = Series(structs.merge_lines, limit=1024)
         self.gpus: defaultdict[int, Series[structs.GpuSample]] = defaultdict(
             lambda: self._thinned(Series())
@@ -81,6 +88,8 @@ class Process:
             structs.Stacks: self.stacks,
             Collectives: self.standstills,
             Goal: self.goals,
+            Plan: self.plans,
+            Arithmetic: self.arithmetic,
             Loading: self.loading,
             TracedStep: self.traced_steps,
         }
@@ -152,6 +161,12 @@ class Process:
                 self.environment = record
             case structs.TorchSettings():
                 self.settings = record
+            case Settings():
+                self.setup.setdefault(record.kind, {}).update(record.values)
+            case ModelSize():
+                self.model_size = record
+            case Deadline():
+                self.deadline = record
             case structs.Cgroup():
                 self.cgroup = record
             case structs.Loader():

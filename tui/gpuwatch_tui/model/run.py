@@ -255,7 +255,7 @@ class Run:
         return self._kept_pace[1]
 
     def _pace(self, t_ns: int | None) -> Pace:
-        paces = {process: _pace(process, t_ns) for process in self.ranks}
+        paces = {process: pace_of(process, t_ns) for process in self.ranks}
         samples = [paces[process].samples_per_s for process in self.counted("samples")]
         tokens = [paces[process].tokens_per_s for process in self.counted("tokens")]
         if t_ns is None and self.attempt and (spent_ns := self.lead.steps.whole.duration_ns):
@@ -290,7 +290,7 @@ def _total(counts: list[int | None]) -> int | None:
     return None if None in counts or not counts else sum(filter(None, counts))
 
 
-def _pace(process: Process, t_ns: int | None) -> Pace:
+def pace_of(process: Process, t_ns: int | None) -> Pace:
     history = process.steps
     stretches, overrun_ns = [history.whole], 0.0
     if t_ns is not None:

@@ -16,7 +16,7 @@ from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.series import mean, mean_over_time
 from gpuwatch_tui.model.steps import StepTimes
 from gpuwatch_tui.model.window import Window, mean_time_s
-from gpuwatch_tui.outputs import memory, modules, phrases, traces, trials
+from gpuwatch_tui.outputs import memory, modules, outlook, phrases, traces, trials
 
 Object = dict[str, Any]
 
@@ -57,6 +57,7 @@ def gpu(samples: list[GpuSample]) -> Object:
         "memory_used_bytes": _highest([sample.memory_used_bytes for sample in samples]),
         "memory_total_bytes": _highest([sample.memory_total_bytes for sample in samples]),
         "power_w": mean_over_time(samples, lambda sample: sample.power_w),
+        "nvlink_bytes_per_s": mean_over_time(samples, outlook.nvlink_bytes_per_s),
         "temperature_c": _highest([sample.temperature_c for sample in samples]),
         "processes": [picked(process, "pid", "memory_bytes") for process in last.processes],
     }
@@ -140,6 +141,7 @@ def report(run: Run, verdict: Verdict) -> Object:
         "sampled": any(process.steps.unread_until_ns for process in run.ranks),
         **picked(ahead, "total_steps", "epoch"),
         "estimated_left_s": ahead.left_s,
+        **outlook.as_object(run),
         "time_s": phase_times(time_s),
         "lines": [line(each) for each in line_times(verdict.windows)],
         "exposed_s": mean(exposed),

@@ -22,6 +22,7 @@ from gpuwatch_tui.outputs import (
     memory,
     modules,
     objects,
+    outlook,
     phrases,
     report_charts,
     snapshot,
@@ -117,7 +118,8 @@ def _speed(run: Run, verdict: Verdict) -> Iterator[Block]:
             KeyFigure(marks.get(name, "") + units.duration(seconds), name=name)
             for name, seconds in times._asdict().items()
         ]
-    yield blocks.KeyFigures(figures)
+    yield blocks.KeyFigures(figures | outlook.key_figures(run))
+    yield from outlook.remarks(run)
     if run.steps() and run.samples() is None:
         yield Remark("To count samples, use gpuwatch.batches() or gpuwatch.step(samples=n).")
     elif inferred:
@@ -191,6 +193,8 @@ def _hardware(run: Run, verdict: Verdict) -> Iterator[Block]:
     facts = []
     if (host := objects.recorded_host(verdict.windows)) is not None:
         facts.append(("Host", ", ".join(map(" ".join, phrases.host_figures(host)))))
+    if (traffic := mean([objects.gpu(gpu)["nvlink_bytes_per_s"] for gpu in gpus])) is not None:
+        facts.append(("NVLink", f"{units.byte_rate(traffic)} for each GPU, out and in together"))
     job = objects.job_figures(verdict.windows[0])
     cores = units.DASH if job["cores_busy"] is None else f"{job['cores_busy']:.2f}"
     used = f"CPU {cores} cores, RAM {units.size(job['memory_peak_bytes'])}"

@@ -3,24 +3,31 @@
 It holds no module, since a script that drops one model to make another must get the memory back.
 """
 
-import ctypes
 import inspect
 import sys
 import weakref
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from types import FrameType
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
-from gpuwatch.probes.torch.frame_locals import may_hold_its_locals
+from gpuwatch.probes.torch.frame_locals import locals_of
 from gpuwatch.records.modules import Unseen
 
 _MOST_MODELS: Final = 256
 _MOST_FRAMES: Final = 24
-_MOST_VARIABLES: Final = 2000
 _CONTAINERS: Final = ("ModuleList", "ModuleDict")
 _WRAPPERS: Final[dict[str, Unseen]] = {"OptimizedModule": "compiled", "DataParallel": "threads"}
+
+
+class WeightKind(NamedTuple):
+    dtype: str
+    is_trainable: bool
+
+
+Weights = Counter[WeightKind]  # how many parameters there are of each kind
 
 
 @dataclass(eq=False, slots=True)
@@ -29,10 +36,14 @@ class NamedModule:
     name: str  # as in `named_modules()`
     type: str
     parent: "NamedModule | None"
-    parameters: int  # its own, without its children's
+    weights: Weights  # its own, without its children's
     forward_at: tuple[str, int] | None  # the file and line of its `forward`
     unseen: Unseen | None
     device: str | None  # where its parameters are, if it has any
+
+    @property
+    def parameters(self) -> int:
+        return self.weights.total()
 
 
 @dataclass
@@ -79,7 +90,7 @@ class ModuleTree:
     def _add(self, root: Any, label: str) -> None:
         counted: set[int] = set()
         places: dict[type, tuple[str, int] | None] = {}
-        flattened: dict[int, int] = {}
+        flattened: dict[int, Weights] = {}
         waiting: list[tuple[str, Any, NamedModule | None]] = [("", root, None)]
         while waiting:
             name, module, parent = waiting.pop()
@@ -94,13 +105,13 @@ class ModuleTree:
                 if each is not None and id(each) not in counted
             ]
             counted.update(map(id, own))
-            flattened |= _flattened_sizes(module)
+            flattened |= _flattened_weights(module)
             entry = NamedModule(
                 label,
                 name,
                 kind.__name__,
                 parent,
-                flattened.get(id(module), sum(map(_size, own))),
+                flattened[id(module)] if id(module) in flattened else weights_of(own),
                 places[kind],
                 _why_unseen(module),
                 str(own[0].device) if own else None,
@@ -130,12 +141,23 @@ def _children(module: Any) -> list[tuple[str, Any]]:
     return [(key, child) for key, child in module._modules.items() if child is not None]
 
 
+def weights_of(parameters: Iterable[Any]) -> Weights:
+    weights: Weights = Counter()
+    for parameter in parameters:
+        weights[_kind(parameter)] += _size(parameter)
+    return weights
+
+
+def _kind(parameter: Any) -> WeightKind:
+    return WeightKind(str(parameter.dtype).removeprefix("torch."), parameter.requires_grad)
+
+
 def _size(parameter: Any) -> int:
     """DeepSpeed leaves a sharded parameter empty, and notes its size beside it."""
     return int(vars(parameter).get("ds_numel") or parameter.numel())
 
 
-def _flattened_sizes(module: Any) -> dict[int, int]:
+def _flattened_weights(module: Any) -> dict[int, Weights]:
     """Returns, by id, the parameters of the modules that this wrapper of the older FSDP has
     flattened into one tensor. The modules themselves hold only this rank's part, or nothing."""
     flat = getattr(module.__dict__.get("_handle"), "flat_param", None)
@@ -145,7 +167,7 @@ def _flattened_sizes(module: Any) -> dict[int, int]:
     sizes |= {id(shared.module): 0 for shared in flat._shared_param_infos}
     for info, size in zip(flat._param_infos, flat._numels, strict=True):
         sizes[id(info.module)] = sizes.get(id(info.module), 0) + size
-    return sizes
+    return {key: Counter({_kind(flat): size}) for key, size in sizes.items()}
 
 
 def _forward_at(kind: type) -> tuple[str, int] | None:
@@ -221,24 +243,11 @@ def _callers() -> Iterator[FrameType]:
 
 def _variables(frame: FrameType) -> list[tuple[str, Any]]:
     """Returns its locals, the globals that it uses, and the attributes of its `self`."""
-    found = [] if may_hold_its_locals(frame.f_code) else _locals_of(frame)
+    found = locals_of(frame)
     names = frame.f_code.co_names
     found += [(name, frame.f_globals[name]) for name in names if name in frame.f_globals]
     for name, value in found[:]:
         if name == "self" and type(value).__dictoffset__ and not isinstance(value, type):
             attributes = object.__getattribute__(value, "__dict__")
             found += [(name, attributes[name]) for name in names if name in attributes]
-    return found
-
-
-def _locals_of(frame: FrameType) -> list[tuple[str, Any]]:
-    local = frame.f_locals
-    found = list(islice(local.items(), _MOST_VARIABLES))
-    is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    # Before Python 3.13 this is a copy that stays with the frame, and would keep its tensors alive.
-    # With more references than the frame's and our two, the script is holding `locals()`.
-    if is_function and type(local) is dict and sys.getrefcount(local) <= 3:
-        local.clear()
-        # This writes nothing back, but stops a later trace function from filling the copy again.
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
     return found

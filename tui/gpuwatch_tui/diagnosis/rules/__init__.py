@@ -14,6 +14,7 @@ _MODULES: Final = (
     "divergence",
     "memory_pressure",
     "resource_growth",
+    "deadline",
     "input_bound",
     "worker_startup",
     "transfer",

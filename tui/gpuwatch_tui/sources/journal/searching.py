@@ -9,15 +9,18 @@ from typing import Final
 import msgspec
 from msgspec import inspect
 
+from gpuwatch.records.arithmetic import Arithmetic
 from gpuwatch.records.frames import MAGIC, MAX_PAYLOAD_BYTES, last_frame
-from gpuwatch.records.goals import Goal
+from gpuwatch.records.goals import Deadline, Goal, Plan
 from gpuwatch.records.modules import Modules
 from gpuwatch.records.profiles import Capture
+from gpuwatch.records.setup import ModelSize, Settings
 from gpuwatch.records.structs import Loader, ProbeOff, Site, WandbRun
 from gpuwatch.system import read_at
 
 # No later record repeats these, so a sample must not pass them over.
-SAID_ONCE: Final = (Site, ProbeOff, Loader, WandbRun, Capture, Goal, Modules)
+_OF_THE_OUTLOOK: Final = (Plan, Deadline, Arithmetic, Settings, ModelSize)
+SAID_ONCE: Final = (Site, ProbeOff, Loader, WandbRun, Capture, Goal, Modules, *_OF_THE_OUTLOOK)
 
 _MOST_FINDS: Final = 512  # of each kind
 _PIECE_BYTES: Final = 1024

@@ -6,15 +6,21 @@ from typing import ClassVar, Final
 from gpuwatch.records.phases import DECLARED
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.verdict import Verdict
-from gpuwatch_tui.model.goal import headway
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.outputs import phrases
-from gpuwatch_tui.view.components import banner, hardware, history, panels, phases, processes
+from gpuwatch_tui.view.components import (
+    banner,
+    hardware,
+    history,
+    outlook,
+    panels,
+    phases,
+    processes,
+)
 from gpuwatch_tui.view.components.scene import Scene
 from gpuwatch_tui.view.pages.base import Movement, Page
-from gpuwatch_tui.view.render import charts
-from gpuwatch_tui.view.render.layout import after_blank, blank_if, spaced, width_of
-from gpuwatch_tui.view.render.text import FAINT, GOOD, STRONG, TROUBLE, Line, labelled
+from gpuwatch_tui.view.render.layout import after_blank, blank_if, spaced
+from gpuwatch_tui.view.render.text import FAINT, STRONG, TROUBLE, Line, labelled
 
 _SHORTEST_CHART = 3
 _MOST_LINES = 9
@@ -27,8 +33,7 @@ _TERMS: Final = {
     "tokens/s": "the same for tokens, where their number is known",
     "step time": "the slowest step in each column, in the colour of its longest phase; ▲ is off "
     "the scale, and red is a job that is stuck",
-    "steps, epoch": "how far the job is, where its framework says how far it means to go",
-    "~ left": "the steps that remain, at the pace so far",
+    **outlook.TERMS,
     "faster": "the gain if that cause were gone and nothing else changed",
     "time, line": "the share of the time on a line of your code, and the call that costs there. "
     "Loader workers have shares of their own",
@@ -78,7 +83,7 @@ def _starting(scene: Scene, run: Run, verdict: Verdict, width: int, height: int)
 
 def _with_job(scene: Scene, run: Run, verdict: Verdict, width: int, height: int) -> list[Line]:
     figures = [_pace(scene, run, verdict, width)]
-    figures += _progress_bar(scene, run, width)
+    figures += outlook.line(scene, run, verdict, width)
     # The rest needs 2 lines of headline, the figures, a chart, 2 of phases and the host's line.
     least = 2 + len(figures) + _SHORTEST_CHART + 1 + 2 + 1
     # The more GPUs there are, the less each is worth beside the job's own charts.
@@ -147,20 +152,3 @@ def _pace(scene: Scene, run: Run, verdict: Verdict, width: int) -> Line:
     for name, scalar in scalars.values.items() if scalars else ():
         parts.append(labelled(name, units.number(scalar), "" if math.isfinite(scalar) else TROUBLE))
     return spaced(parts, width)
-
-
-def _progress_bar(scene: Scene, run: Run, width: int) -> list[Line]:
-    """Returns one line, or none if the job has not said how far it means to go."""
-    ahead = headway(run, scene.end_ns if scene.paused else None)
-    parts: list[Line] = []
-    if ahead.total_steps:
-        parts.append([(f"{ahead.steps_done:,}", ""), (f" of {ahead.total_steps:,} steps", FAINT)])
-    if ahead.epoch:
-        of_all = f"/{ahead.epochs:,}" if ahead.epochs else ""
-        parts.append(labelled("epoch", f"{ahead.epoch:,}{of_all}"))
-    if ahead.left_s is not None and scene.hang is None:
-        parts.append([(f"~{units.elapsed(ahead.left_s)}", STRONG), (" left", FAINT)])
-    line = spaced(parts, width)
-    if ahead.total_steps and (room := width - width_of(line) - 3) > 4:
-        line += [("   ", ""), *charts.bar((ahead.steps_done or 0) / ahead.total_steps, room, GOOD)]
-    return [line] if line else []
