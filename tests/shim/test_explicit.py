@@ -51,8 +51,9 @@ def test_a_loop_by_hand(box):
     times = report["time_s"]
     assert times["data"] >= 0.2 and times["rollout"] >= 0.1 and times["eval"] >= 0.1
     assert sum(times.values()) == pytest.approx(report["wall_s"])
-    values = load(next(box.runs.iterdir())).lead.scalars.latest.values
-    assert values["loss"] == 2.5 and math.isnan(values["diverged"])
+    metrics = load(next(box.runs.iterdir())).metrics()
+    assert metrics["loss"].last == 2.5 and math.isnan(metrics["diverged"].last)
+    assert list(metrics["loss"].steps) == list(range(1, 11))
 
 
 def test_set_up_is_not_taken_for_the_first_step(box):

@@ -11,9 +11,11 @@ from gpuwatch.probes.guard import guarded
 from gpuwatch.probes.torch.peers import is_in_backward_pass
 from gpuwatch.records.structs import clean_text
 from gpuwatch.session.session import Session
-from gpuwatch.timeline.scalars import is_at_hand
+from gpuwatch.timeline.device_values import is_at_hand
+from gpuwatch.timeline.scalars import Source
 
 _MAX_COUNT = 1 << 40
+_LOG = Source("gpuwatch.log")
 
 
 class _Refusals:
@@ -57,42 +59,42 @@ def phase_ended(session: Session) -> None:
 
 
 @guarded("gpuwatch.log", is_timing=False)
-def log(session: Session, scalars: dict[str, Any]) -> None:
+def log(session: Session, scalars: dict[str, Any], source: Source = _LOG) -> None:
     for name, value in scalars.items():
         try:
-            _put(session, name, value)
+            _put(session, name, value, source)
         except (TypeError, ValueError, OverflowError) as error:
             if guard.is_the_scripts(error):
                 raise
             refusals = session.state(_Refusals)
             # It is said once, since the names and values may never repeat.
-            if not refusals.has_refused_a_scalar:
+            if source is _LOG and not refusals.has_refused_a_scalar:
                 refusals.has_refused_a_scalar = True
                 say(f"log({name}=...) is ignored: {error}")
 
 
-def _put(session: Session, name: str, value: Any) -> None:
+def _put(session: Session, name: str, value: Any, source: Source) -> None:
     scalars, torch = session.scalars, sys.modules.get("torch")
     if torch is None or type(value) in (float, int):
-        scalars.put(name, value)
+        scalars.put(name, value, source)
     elif not isinstance(value, torch.Tensor):
         if not type(value).__module__.startswith("torch"):  # or it is a symbol, such as fx's proxy
-            scalars.put(name, value)
+            scalars.put(name, value, source)
     elif _has_a_value(torch, value):
         core = torch._C
         has_modes = core._len_torch_dispatch_stack() or core._is_torch_function_mode_enabled()
         if has_modes and type(value) in (torch.Tensor, torch.nn.Parameter):
             # They may count, record or replace each operator, and must not see ours.
             with core.DisableTorchFunction(), core._DisableTorchDispatch():
-                _put_tensor(session, name, value)
+                _put_tensor(session, name, value, source)
         else:
-            _put_tensor(session, name, value)
+            _put_tensor(session, name, value, source)
 
 
-def _put_tensor(session: Session, name: str, tensor: Any) -> None:
+def _put_tensor(session: Session, name: str, tensor: Any, source: Source) -> None:
     if tensor.is_cuda and not _acts_for_training_thread(session):
         raise ValueError("a tensor on a device is read only on the training thread")
-    session.scalars.put(name, tensor)
+    session.scalars.put(name, tensor, source)
 
 
 def _has_a_value(torch: Any, tensor: Any) -> bool:

@@ -9,9 +9,11 @@ from typing import Final, Protocol
 
 from gpuwatch.notices import say, say_is_off
 from gpuwatch.publishing import thinning
+from gpuwatch.publishing.recaps import Recaps
 from gpuwatch.records import frames, paths
 from gpuwatch.records.journal import JournalWriter
-from gpuwatch.records.structs import AnyRecord, Start
+from gpuwatch.records.metrics import Metrics
+from gpuwatch.records.structs import AnyRecord, End, Start
 from gpuwatch.threads import Flag, start_daemon
 
 _MAX_WAITING_BYTES: Final = 8 << 20
@@ -56,6 +58,7 @@ class Recorder:
         self._gives_way = False
         self._queued_bytes = self._written_bytes = self._frames = 0
         self._thinner = thinning.Thinner()
+        self._recaps = Recaps()
         self._last_tick = 0
         self._last_time = time.monotonic()
         self._thread = start_daemon("journal", self._write)
@@ -86,13 +89,25 @@ class Recorder:
                 if self._obstacle is not None and self._queue.empty():
                     self._queue.put(b"")  # This makes the thread try again.
                 return
-            encoded = frames.encode(frames.Frame(self._last_tick + 1, tick, self._thinner.take()))
+            records, encoded = self._thinner.take(), b""
+        if (recap := self._recap(records)) is not None:
+            records, encoded = [recap, *records], b""
+        encoded = encoded or frames.encode(frames.Frame(self._last_tick + 1, tick, records))
         if self._frames in _START_BEFORE_FRAMES:
             encoded = _heading(self._start) + encoded
         self._frames += 1
         self._last_tick, self._last_time = tick, time.monotonic()
         self._queued_bytes += len(encoded)
         self._queue.put(encoded)
+
+    def _recap(self, records: list[AnyRecord]) -> Metrics | None:
+        """Returns a recap of the frames before this one, if one is due."""
+        is_last = any(isinstance(record, End) for record in records)
+        recap = self._recaps.take_if_due(self._queued_bytes, is_last)
+        for record in records:
+            if isinstance(record, Metrics):
+                self._recaps.add(record)
+        return recap
 
     def then(self, action: Callable[[], object]) -> None:
         """Calls it on the journal's thread, after trying to write all that was added before."""

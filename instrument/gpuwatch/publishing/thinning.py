@@ -5,15 +5,14 @@ import statistics
 from collections.abc import Hashable
 from typing import Final
 
-from msgspec.structs import replace
-
+from gpuwatch.publishing.recaps import GatheredMetrics
+from gpuwatch.records.metrics import Metrics
 from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import (
     RECOUNT,
     AnyRecord,
     GpuSample,
     Lines,
-    Scalars,
     Site,
     Steps,
     merge_lines,
@@ -23,6 +22,7 @@ _FIRST_PERIOD_S: Final = 10.0
 _OUTLIER_RATIO: Final = 3
 _MAX_OUTLIERS: Final = 8
 _MAX_ROWS_HELD: Final = 4096
+_BINS_OF_METRICS: Final = 16
 
 
 def period_s(written_bytes: int, budget_bytes: int) -> float:
@@ -34,12 +34,13 @@ def period_s(written_bytes: int, budget_bytes: int) -> float:
 
 class Thinner:
     """Gathers many ticks' records into one frame's: the latest of each reading, and steps merged
-    into totals with their outliers kept."""
+    into totals with their outliers kept, and each metric's extremes."""
 
     def __init__(self) -> None:
         self._latest: dict[Hashable, AnyRecord] = {}
         self._steps: list[Steps] = []
         self._rows = 0
+        self._metrics = GatheredMetrics(_BINS_OF_METRICS)
 
     def add(self, records: list[AnyRecord]) -> None:
         for record in records:
@@ -47,19 +48,23 @@ class Thinner:
                 self._steps.append(record)
                 self._rows += len(record.counts)
                 continue
+            if isinstance(record, Metrics):
+                self._metrics.add(record)
+                continue
             key = _key(record)
             earlier = self._latest.pop(key, None)
             if isinstance(record, Lines) and isinstance(earlier, Lines):
                 record = merge_lines(earlier, record)
-            elif isinstance(record, Scalars) and isinstance(earlier, Scalars):
-                record = replace(record, values=earlier.values | record.values)
             self._latest[key] = record
         if self._rows > _MAX_ROWS_HELD:
             self._merge_steps()
 
     def take(self) -> list[AnyRecord]:
         self._merge_steps()
-        records = [*self._steps, *self._latest.values()]
+        records: list[AnyRecord] = [*self._steps]
+        if taken := self._metrics.take():
+            records.append(self._metrics.as_record(Metrics, taken))
+        records += self._latest.values()
         self._latest, self._steps, self._rows = {}, [], 0
         return records
 

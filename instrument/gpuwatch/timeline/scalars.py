@@ -1,111 +1,150 @@
-"""The latest value of each logged scalar, read without waiting for a device."""
+"""Holds the points of the job's metrics, from any thread, until the publisher takes them."""
 
-import sys
-from typing import Any, Final
+import threading
+from collections.abc import Hashable
+from functools import partial
+from typing import Any, Final, NamedTuple
 
+from gpuwatch.records.metrics import FIELDS, NS_IN_MS, FlatPoints, Metrics, Points, packed, thinned
 from gpuwatch.records.structs import clean_text
+from gpuwatch.timeline.detector import Detector
+from gpuwatch.timeline.device_values import DeviceValues
 
-MAX_NAMES: Final = 64
-_DLPACK_HOSTS: Final = (1, 3)  # plain and pinned memory
+MAX_NAMES: Final = 2048
+_LONGEST_NAME: Final = 250
+_MOST_POINTS_HELD: Final = 1 << 16  # The publisher may be late, or there may be none yet.
+_BINS_WHEN_FULL: Final = 8
+
+# What we observe has two points in so many steps, so a job that logs nothing has a small journal.
+_STEPS_IN_AN_OBSERVED_BIN: Final = 16
+_MOST_OBSERVED_BINS: Final = 16
+# Metrics must leave the journal's room to the steps. Past this allowance they are thinned, and
+# all but the first few are sent less often.
+_FIRST_ALLOWANCE_BYTES: Final = 16 << 20
+_ALLOWANCE_BYTES_PER_S: Final = 8 << 10
+_ALWAYS_SENT: Final = 8
+_POINT_BYTES: Final = 16
+
+# Where two sources have the same name, the higher standing wins.
+OBSERVED, RETURNED, LOGGED = range(3)
 
 
-def is_at_hand(value: Any) -> bool:
-    """Whether reading it needs neither a device nor another rank."""
-    if hasattr(value, "is_cpu"):
-        return bool(value.is_cpu) and not _wraps_others(value)
-    if not hasattr(value, "__dlpack_device__"):
+class Source(NamedTuple):
+    """Where a metric comes from: a logger, or a probe of ours."""
+
+    name: Hashable
+    standing: int = LOGGED
+
+
+_OUR_PROBES: Final = Source("gpuwatch", OBSERVED)
+
+
+class _Series:
+    __slots__ = ("last_step", "name", "points", "rival", "source")
+
+    def __init__(self, name: str, source: Source) -> None:
+        self.name = clean_text(name, _LONGEST_NAME)
+        self.source = source
+        self.points: FlatPoints = []
+        self.last_step = -1
+        self.rival: tuple[Source, FlatPoints] | None = None  # its point, since the source's last
+
+    def gives_way(self, source: Source, point: FlatPoints) -> bool:
+        """A metric that goes to two loggers is taken from one. The other takes over only once it
+        has had two points in a row."""
+        if self.rival is None or self.rival[0] != source:
+            self.rival = source, point
+            return False
+        self.source, earlier = self.rival
+        if earlier[0] > self.last_step:
+            self.points += earlier
         return True
-    try:
-        return value.__dlpack_device__()[0] in _DLPACK_HOSTS
-    except (BufferError, ValueError) as error:
-        if not error.args:  # another of the script's threads has sent it
-            raise
-        return False  # it is on several devices, or on one of no known kind
 
 
-def _wraps_others(tensor: Any) -> bool:
-    """Whether it holds other tensors, as a distributed one or a collective's result does."""
-    return hasattr(tensor, "__tensor_flatten__")
+class MetricPoints:
+    def __init__(self, detector: Detector) -> None:
+        self._detector = detector
+        self._series: dict[str, _Series] = {}
+        self._device_values = DeviceValues()
+        self._held = 0
+        self._thinning = threading.Lock()  # The script's threads never wait for it.
+        self._allowance_bytes = float(_FIRST_ALLOWANCE_BYTES)
+        self._taken_ns = 0
 
+    def observe(self, name: str, value: float, step: int, source: Source = _OUR_PROBES) -> None:
+        """Takes a value that we saw for ourselves, of the step with that number, from 1."""
+        detector = self._detector
+        t_ms = (detector.clock_ns() - detector.began_ns) // NS_IN_MS
+        self._add(name, source, [step, t_ms, value, None])
 
-class LatestScalars:
-    def __init__(self) -> None:
-        self._names: set[str] = set()
-        self._ready: dict[str, float] = {}
-        self._copies: dict[str, tuple[Any, Any]] = {}  # a host tensor, and the event that fills it
-        # The newest of each with its device and stream, until its copy can start.
-        self._on_device: dict[str, tuple[Any, Any, Any]] = {}
-        self._arrays: dict[str, Any] = {}
-
-    def put(self, name: str, value: Any) -> None:
-        """Keeps a value. It raises TypeError or ValueError for one that cannot be shown."""
-        if name not in self._names and len(self._names) >= MAX_NAMES:
-            raise ValueError(f"only {MAX_NAMES} names are kept")
-        if hasattr(value, "is_cuda"):
-            self._put_tensor(name, value.detach())
-        elif hasattr(value, "is_ready"):  # JAX
-            if value.size != 1:
-                raise TypeError("it is not a single number")
-            self._poll_arrays()
-            self._arrays.setdefault(name, value.reshape(()) if value.ndim else value)
-            self._poll_arrays()
-        elif is_at_hand(value):
-            self._ready[name] = float(value)
-        else:
-            raise TypeError("reading it would wait for its device")
-        self._names.add(name)
-
-    def _put_tensor(self, name: str, tensor: Any) -> None:
-        if hasattr(tensor, "placements") and all(way.is_replicate() for way in tensor.placements):
-            tensor = tensor.to_local()
-        if _wraps_others(tensor):
-            raise TypeError("its value is spread over ranks")
-        if tensor.numel() != 1 or tensor.is_complex() or not (tensor.is_cuda or tensor.is_cpu):
-            raise TypeError("it is not a single number on a CPU or CUDA device")
-        if not tensor.is_cuda:
-            self._ready[name] = float(tensor)
+    def put(self, name: str, value: Any, source: Source, logged_step: int | None = None) -> None:
+        """Takes a value of the present step, which may be on a device. It raises TypeError or
+        ValueError for one that cannot be recorded."""
+        if (series := self._series.get(name)) is None:
+            if len(self._series) >= MAX_NAMES:
+                raise ValueError(f"only {MAX_NAMES:,} names are kept")
+        elif series.source.standing > source.standing:
             return
-        cuda = sys.modules["torch"].cuda
-        if cuda.is_current_stream_capturing():  # so nothing has computed it
-            return
-        self._on_device.pop(name, None)
-        self.poll()
-        stream = cuda.current_stream(tensor.device)
-        if name in self._copies:
-            # We keep a clone, since the script may change its own, or that may be a large view.
-            self._on_device[name] = (tensor.clone(), tensor.device, stream)
+        step, t_ms = self._detector.present_step(), self._detector.now_ns() // NS_IN_MS
+        if type(value) is float and not self._device_values.is_awaited(name):
+            self._add(name, source, [step, t_ms, value, logged_step])
         else:
-            self._send_for(name, tensor, stream)
+            deliver = partial(self._arrived, name, source, step, t_ms, logged_step)
+            self._device_values.read(name, value, deliver)
 
     def poll(self) -> None:
-        """Reads the values that have arrived, and sends for newer ones, on the training thread."""
-        self._poll_arrays()
-        if not self._copies and not self._on_device:
-            return
-        cuda = sys.modules["torch"].cuda
-        if cuda.is_current_stream_capturing():
-            return
-        for name, (copy, filled) in list(self._copies.items()):
-            if not filled.query():
-                break  # nor, mostly, have the later ones arrived
-            self._ready[name] = float(copy)
-            del self._copies[name]
-        for name, (tensor, device, stream) in list(self._on_device.items()):
-            # On another stream, the copy could overtake the work that computes the value.
-            if name not in self._copies and cuda.current_stream(device) == stream:
-                del self._on_device[name]
-                self._send_for(name, tensor, stream)
+        """Takes the values that have come from a device. Call it on the training thread."""
+        self._device_values.poll()
 
-    def _poll_arrays(self) -> None:
-        for name, array in list(self._arrays.items()):
-            if array.is_ready():
-                self._ready[name] = float(self._arrays.pop(name))
+    def _arrived(
+        self, name: str, source: Source, step: int, t_ms: int, logged_step: int | None, value: float
+    ) -> None:
+        self._add(name, source, [step, t_ms, value, logged_step])
 
-    def _send_for(self, name: str, tensor: Any, stream: Any) -> None:
-        copy, filled = tensor.to("cpu", non_blocking=True), sys.modules["torch"].cuda.Event()
-        filled.record(stream)
-        self._copies[name] = (copy, filled)
+    def _add(self, name: str, source: Source, point: FlatPoints) -> None:
+        series = self._series.get(name)
+        if series is None or series.source != source:
+            if series is None or series.source.standing < source.standing:
+                series = self._series[name] = _Series(name, source)
+            elif series.source.standing > source.standing or not series.gives_way(source, point):
+                return
+        series.points += point
+        series.last_step, series.rival = point[0], None
+        self._held += 1
+        if self._held > _MOST_POINTS_HELD:
+            self._make_room(series.points)
 
-    def take(self) -> dict[str, float]:
-        """Gives the publisher's thread the values that are new."""
-        return {clean_text(name, 64): self._ready.pop(name) for name in list(self._ready)}
+    def _make_room(self, points: FlatPoints) -> None:
+        count = len(points)
+        if count > 8 * _BINS_WHEN_FULL * FIELDS and self._thinning.acquire(blocking=False):
+            try:
+                count = len(points)  # The publisher may just have taken them.
+                points[:count] = thinned(points[:count], _BINS_WHEN_FULL)
+            finally:
+                self._thinning.release()
+
+    def take(self, t_ns: int, step: int, takes_all: bool) -> list[Metrics]:
+        """Gives the publisher's thread a record of the new points, if there are any."""
+        earned_bytes = _ALLOWANCE_BYTES_PER_S * (t_ns - self._taken_ns) / 1e9
+        self._allowance_bytes = min(_FIRST_ALLOWANCE_BYTES, self._allowance_bytes + earned_bytes)
+        self._taken_ns = t_ns
+        every = list(self._series.values())
+        if self._allowance_bytes < 0 and not takes_all:
+            every = every[:_ALWAYS_SENT]
+        else:
+            self._held = 0
+        found = [self._take(series, t_ns, step) for series in every if series.points]
+        self._allowance_bytes -= sum(len(p.name) + _POINT_BYTES * len(p.values) for p in found)
+        return [Metrics(t_ns, step, found)] if found else []
+
+    def _take(self, series: _Series, t_ns: int, step: int) -> Points:
+        with self._thinning:
+            points = series.points[:]
+            del series.points[: len(points)]
+        is_observed = series.source.standing != LOGGED
+        if is_observed:
+            bins = len(points) // (FIELDS * _STEPS_IN_AN_OBSERVED_BIN)
+            points = thinned(points, max(1, min(_MOST_OBSERVED_BINS, bins)))
+        elif self._allowance_bytes < _ALLOWANCE_BYTES_PER_S:
+            points = thinned(points, 1)
+        return packed(series.name, points, is_observed, t_ns, step)

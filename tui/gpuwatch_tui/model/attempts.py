@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpuwatch.records import structs
 from gpuwatch.records.frames import Frame
 from gpuwatch.records.goals import Goal
+from gpuwatch.records.metrics import Metrics, MetricsRecap
 from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import RECOUNT, AnyRecord, Progress, Start
 from gpuwatch.records.trials import Trial, TrialResumed
@@ -71,7 +72,7 @@ class Shift(NamedTuple):
                 # A recount would drop the steps of earlier attempts too.
                 counts = [0 if count == RECOUNT else count for count in record.counts]
                 record = replace(record, first_step=record.first_step + steps, counts=counts)
-            case structs.Scalars():
+            case Metrics() | structs.Scalars():
                 record = replace(record, step=record.step + steps)
             case structs.Site():
                 record = replace(record, id=record.id + self.sites)
@@ -154,6 +155,8 @@ class RankStream:
         self.missed_ticks += max(0, frame.first - self.last_tick - 1)
         self.last_tick = max(self.last_tick, frame.last)
         for record in frame.records:
+            if overlaps and type(record) is Metrics:
+                record = MetricsRecap(record.t_ns, record.step, record.series)
             if type(record) is Start:
                 yield from self._introduce(record)
             elif not (overlaps and isinstance(record, (structs.Steps, structs.Lines))):

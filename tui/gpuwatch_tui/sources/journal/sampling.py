@@ -1,5 +1,6 @@
 """Reads a long journal in bounded time: its start, its end, and stretches spread evenly between."""
 
+import itertools
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from typing import Final, NamedTuple
 
 from gpuwatch.records.frames import Frame, FrameParser
 from gpuwatch.records.journal import JournalReader
+from gpuwatch.records.metrics import Metrics, MetricsRecap
 from gpuwatch.records.structs import Steps
 from gpuwatch_tui.sources.journal.folders import Journals, size_of
 from gpuwatch_tui.sources.journal.gap_filler import GapFiller
@@ -89,13 +91,18 @@ class SamplingReader(JournalReader):
         end = frame_before(fd, frame_before(fd, size - tail))
         searched = end if self._searches_all else min(end, _SEARCHED_ALLOWANCES * self._allowance)
         # Searching counts as one half of the progress, and reading as the other.
-        finds = [*find_said_once(fd, head, searched, lambda more: self._count(more // 2)), end]
+        found = find_said_once(fd, head, searched, lambda more: self._count(more // 2))
+        finds = sorted([*itertools.chain(*found.values()), end])
+        # Recaps stand for the metrics up to the last of them, and all that follows is read.
+        if has_recaps := self._searches_all and bool(found[MetricsRecap]):
+            end = frame_before(fd, found[MetricsRecap][-1] + 1)
         spacing = size / (self._allowance - head - tail)
         while (at := self.offset) < end:
-            yield from self._read_stretch(fd, end, 0 if at else head)
+            frames = self._read_stretch(fd, end, 0 if at else head)
+            yield from map(_without_metrics, frames) if at and has_recaps else frames
             following = at + int((self.offset - at) * spacing) if at else self.offset
             following = min(following, finds[bisect_left(finds, self.offset)])
-            following = frame_before(fd, following + 1)
+            following = min(end, frame_before(fd, following + 1))
             if following > self.offset:
                 self._filler.skip()
                 self.offset = following
@@ -115,3 +122,8 @@ class SamplingReader(JournalReader):
             if length >= fewest_bytes and (with_steps > 1 or length > _LONGEST_STRETCH_BYTES):
                 break
         self._parser.damaged += parser.damaged
+
+
+def _without_metrics(frame: Frame) -> Frame:
+    """Points that were read here and there would hide the earlier ones in the next recap."""
+    return Frame(frame.first, frame.last, [r for r in frame.records if type(r) is not Metrics])

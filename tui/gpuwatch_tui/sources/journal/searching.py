@@ -12,14 +12,16 @@ from msgspec import inspect
 
 from gpuwatch.records.frames import MAGIC, MAX_PAYLOAD_BYTES, last_frame
 from gpuwatch.records.goals import Goal
+from gpuwatch.records.metrics import MetricsRecap
 from gpuwatch.records.modules import Modules
 from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import Loader, ProbeOff, Site, WandbRun
 
 # No later record repeats these, so a sample must not pass them over.
-SAID_ONCE: Final = (Site, ProbeOff, Loader, WandbRun, Capture, Goal, Modules)
+SAID_ONCE: Final = (Site, ProbeOff, Loader, WandbRun, Capture, Goal, Modules, MetricsRecap)
 
-_MOST_FINDS: Final = 512  # of each kind
+_MOST_FINDS: Final = 512  # of each kind, but for these
+_MOST_OF_A_KIND: Final[dict[type, int | None]] = {Modules: 1, MetricsRecap: None}
 _PIECE_BYTES: Final = 1024
 _SEARCHED_AT_ONCE: Final = 1 << 20
 
@@ -58,8 +60,10 @@ def frame_before(fd: int, at: int) -> int:
     return at
 
 
-def find_said_once(fd: int, start: int, end: int, on_read: Callable[[int], None]) -> list[int]:
-    """Returns the offsets of the records that no later one repeats, in order."""
+def find_said_once(
+    fd: int, start: int, end: int, on_read: Callable[[int], None]
+) -> dict[type, list[int]]:
+    """Returns each kind's offsets of the records that no later one repeats."""
     matches: dict[type, list[int]] = {kind: [] for kind in SAID_ONCE}
     for at in range(start, end, _SEARCHED_AT_ONCE):
         length = min(_SEARCHED_AT_ONCE, end - at)
@@ -67,14 +71,14 @@ def find_said_once(fd: int, start: int, end: int, on_read: Callable[[int], None]
         for kind, offsets in matches.items():
             offsets += [at + m.start() for m in _pattern(kind).finditer(data) if m.start() < length]
         on_read(length)
-    found: list[int] = []
+    found = {}
     for kind, offsets in matches.items():
         # The lines that take most time are among the first. Of other kinds, the latest matter,
         # and of modules only the last.
         best_first = offsets if kind is Site else reversed(offsets)
         real = (at for at in best_first if _frame_holds(fd, at, kind))
-        found += itertools.islice(real, 1 if kind is Modules else _MOST_FINDS)
-    return sorted(found)
+        found[kind] = sorted(itertools.islice(real, _MOST_OF_A_KIND.get(kind, _MOST_FINDS)))
+    return found
 
 
 def _frame_holds(fd: int, at: int, kind: type) -> bool:
