@@ -151,7 +151,7 @@ def test_lightning(box, fit, package, devices):
     assert time_s["forward"] + time_s["profiling"] >= 66 * 0.03
     assert "eval" in [finding["kind"] for finding in report["findings"]]
     assert (report["total_steps"], report["epoch"]) == (33, 3)
-    assert lead(box).scalars.latest.values["loss"] > 0
+    assert report["scalars"]["loss"]["last"] > 0
     if devices == 1:
         assert fit(LIGHTNING, watched=False, **variables)[1]["weights"] == own["weights"]
 
@@ -164,7 +164,7 @@ def test_trainer(box, fit):
     assert finding["line"] == box.line("# slow")
     assert report["time_s"]["eval"] > 0 and report["time_s"]["checkpoint"] > 0
     assert (report["total_steps"], report["epoch"]) == (32, 2)
-    assert lead(box).scalars.latest.values["loss"] > 0
+    assert report["scalars"]["loss"]["last"] > 0
     assert fit(TRAINER, watched=False)[1]["weights"] == own["weights"]
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from gpuwatch_tui.sources.journal.catalog import Catalog
 from support.box import wait_for
+from support.metrics import assert_equals_stored
 from support.wandb_files import column, offline_runs
 
 LOOP = """\
@@ -137,10 +138,30 @@ def test_figures_profile_and_scalars_of_real_training(box):
         report["samples_per_s"], 0.2
     )
     assert run.summary["gpuwatch/profile/family_pct/matrix multiply"] > 0
-    scalars = Catalog(box.runs).open(None).lead.scalars.latest.values
-    assert list(scalars.items())[:3] == [("loss", 0.25), ("lr", 0.5), ("val.accuracy", 0.75)]
-    assert scalars["own"] == 3 and not {"text", "weights", "histogram"} & set(scalars)
+    logged = {"loss": 0.25, "lr": 0.5, "val.accuracy": 0.75, "own": 3}
+    logged |= {f"layer{n}": n for n in range(100)}
+    assert report["scalars"] == {n: {"last": v, "min": v, "max": v} for n, v in logged.items()}
     box.terminal().wait_for("W&B offline", "loss 0.25")
+
+
+def test_each_metric_is_what_wandb_stored_and_no_tensor_is_read_again(box):
+    box.train("""
+        import wandb
+        class Counted(torch.Tensor):
+            reads = 0
+            def detach(self): Counted.reads += 1; return super().detach().as_subclass(torch.Tensor)
+        Counted.__module__, Counted.__name__ = "torch", "Tensor"  # W&B goes by the name.
+        run, optimizer = wandb.init(), sgd()
+        for step, (x, y) in enumerate(DataLoader(rows(80), batch_size=2), 100):
+            train_on(x, y, optimizer); time.sleep(0.03)
+            odd = float("nan") if step == 110 else step
+            run.log({"loss": loss_on(x, y).as_subclass(Counted), "val": {"odd": odd}}, step=step)
+        assert Counted.reads == 40, Counted.reads
+    """)
+    (run,) = offline_runs(box.folder)
+    assert column(run.rows, "gpuwatch/step")
+    stored = {name: [(row["_step"], row[name]) for row in run.rows] for name in ("loss", "val.odd")}
+    assert_equals_stored(box, stored)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +178,7 @@ def test_it_can_be_turned_off(box, call, variables):
     (run,) = offline_runs(box.folder)
     assert len(run.rows) == 25 and "gpuwatch/" not in json.dumps([run.rows, run.summary])
     lead = Catalog(box.runs).open(None).lead
-    assert lead.wandb is None and not lead.scalars.items
+    assert lead.wandb is None and not lead.metrics
 
 
 def test_wandb_is_not_imported_for_the_script(box):

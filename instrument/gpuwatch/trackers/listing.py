@@ -11,6 +11,9 @@ from gpuwatch.session.session import Session
 # Each title leads to the library's module, and to ours, which has `install(session, module)`.
 TRACKERS = {
     "W&B": ("wandb.sdk.wandb_run", "gpuwatch.trackers.wandb.hooks"),
+    "MLflow": ("mlflow.tracking._tracking_service.client", "gpuwatch.trackers.mlflow"),
+    "TensorBoard": ("torch.utils.tensorboard.writer", "gpuwatch.trackers.tensorboard"),
+    "tensorboardX": ("tensorboardX.writer", "gpuwatch.trackers.tensorboard"),
 }
 
 

@@ -1,59 +1,78 @@
-"""Records the numbers that the script logs to its tracker, for the view."""
+"""Records the numbers that the script gives to its loggers, once these have read them."""
 
-import contextlib
+import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Mapping
 from threading import get_ident
 from typing import Any, Final
 
+from gpuwatch.notices import say
+from gpuwatch.probes.guard import Arguments, Options, is_the_scripts, timed
 from gpuwatch.session.session import Session
+from gpuwatch.timeline.scalars import MAX_NAMES, Source
 
-# A job has room for 64 names. A row of hundreds must leave some for the loss and `gpuwatch.log`.
-_MOST_NAMES: Final = 32
-_MOST_NAMES_WITH_LOSSES: Final = 48
-_DEEPEST: Final = 4
-
-
-class _ShownNames(set[str]):
-    """The names that have been given room so far."""
+_ROUNDING: Final = 1e-6  # TensorBoard stores 32 bits.
+_LARGEST_STEP: Final = 1 << 63
 
 
-def show(session: Session, data: dict[str, Any]) -> None:
-    names = session.state(_ShownNames)
-    # The view has room for the first few.
-    for name, value in sorted(_scalars(session, data), key=lambda pair: not _is_loss(pair[0])):
-        most = _MOST_NAMES_WITH_LOSSES if _is_loss(name) else _MOST_NAMES
-        if name in names or len(names) < most:
-            with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
-                session.scalars.put(name, value)
-                names.add(name)
+class _Relayed(dict[int, Mapping[Any, Any]]):
+    """By thread, the values that a framework is now handing on to its loggers."""
 
 
-def _is_loss(name: str) -> bool:
-    return "loss" in name.lower()
-
-
-def _scalars(
-    session: Session, data: dict[Any, Any], path: str = "", depth: int = 1
-) -> Iterator[tuple[str, Any]]:
-    for key, value in data.items():
-        if not isinstance(key, str) or key.startswith("_"):
+def record(
+    session: Session, source: Source, values: Iterable[tuple[Any, Any]], logged_step: Any = None
+) -> None:
+    """Records those of the named values that are plain numbers."""
+    relayed = session.state(_Relayed).get(get_ident())
+    is_whole = isinstance(logged_step, numbers.Integral) and abs(int(logged_step)) < _LARGEST_STEP
+    step = int(logged_step) if is_whole else None
+    for name, value in values:
+        if not isinstance(name, str) or not isinstance(value, (float, int, numbers.Real)):
             continue
-        if isinstance(value, dict):
-            if depth < _DEEPEST and "_type" not in value:  # That marks encoded media.
-                yield from _scalars(session, value, f"{path}{key}.", depth + 1)
-        elif _is_scalar(session, value):
-            yield path + key, value
+        try:
+            if not (relayed and _is_echo(name, float(value), relayed)):
+                session.scalars.put(name, float(value), source, step)
+        except (ValueError, OverflowError) as error:
+            if is_the_scripts(error):
+                raise
+            if isinstance(error, ValueError):
+                say(f"only the first {MAX_NAMES:,} names of metrics are recorded")
 
 
-def _is_scalar(session: Session, value: Any) -> bool:
-    if isinstance(value, numbers.Real):
+def _is_echo(name: str, value: float, relayed: Mapping[Any, Any]) -> bool:
+    """A framework's loggers get its values under names such as `train/loss` and `eval/loss`, for
+    its own `loss` and `eval_loss`."""
+    if name in relayed:
         return True
-    library = type(value).__module__.partition(".")[0]
-    claim_training_thread = get_ident() == session.detector.thread
-    if library == "torch":
-        # A subclass is left alone, since reading a distributed tensor is a collective.
-        is_plain = type(value).__name__ in ("Tensor", "Parameter") and value.numel() == 1
-        return is_plain and (value.is_cpu or claim_training_thread)
-    is_array = library == "numpy" or (library in ("jax", "jaxlib") and claim_training_thread)
-    return is_array and getattr(value, "shape", None) == () and value.dtype.kind in "fiu"
+    plain = name.replace("/", "_")
+    for its_name, its_value in relayed.items():
+        if plain.endswith(str(its_name).replace("/", "_")):
+            can_compare = isinstance(its_value, numbers.Real) and math.isfinite(value)
+            if not can_compare or math.isclose(value, its_value, rel_tol=_ROUNDING):
+                return True
+    return False
+
+
+def begin_relay(session: Session, values: Mapping[Any, Any]) -> None:
+    """Says that this thread's loggers are about to get values which a framework's probe records."""
+    session.state(_Relayed)[get_ident()] = values
+
+
+def end_relay(session: Session) -> Mapping[Any, Any]:
+    return session.state(_Relayed).pop(get_ident(), {})
+
+
+def relaying(
+    session: Session,
+    probe: str,
+    original: Callable[..., Any],
+    handler: Callable[..., Mapping[Any, Any] | None],
+) -> Callable[..., Any]:
+    """Wraps the call by which a framework hands its metrics to its loggers. The handler gets the
+    session and the call's arguments, and returns those metrics."""
+
+    def began(session: Session, arguments: Arguments, options: Options) -> bool:
+        begin_relay(session, dict(handler(session, *arguments, **options) or {}))
+        return True
+
+    return timed(session, probe, original, began, lambda session, *_: end_relay(session))

@@ -2,10 +2,15 @@
 
 # ruff: noqa: B027 - The optional methods do nothing.
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Final
 
-from gpuwatch.records.figures import Figures
+from gpuwatch.records.figures import PREFIX, TOTAL, Figures
+
+ALERT: Final = f"{PREFIX}alert"
+_LONGEST_ROW_PERIOD_S: Final = 10.0
 
 
 class ScriptRun(ABC):
@@ -26,6 +31,10 @@ class ScriptRun(ABC):
     def alert(self, title: str, text: str) -> None:
         """Takes the news of a hang, once for each."""
 
+    def wants_a_row(self) -> bool:
+        """Tells whether `log` may be called now. If not, its next figures cover a longer time."""
+        return True
+
     def declare(self, key: str) -> None:
         """Hears of each figure once, before a row has it."""
 
@@ -39,3 +48,31 @@ class ScriptRun(ABC):
     def is_ordinary_end(self, error: Exception) -> bool:
         """Tells whether an exception only means that the script has shut the tracker down."""
         return False
+
+
+class SteppedRun(ScriptRun):
+    """A run in a tracker that has no summary and no alerts, but only values at steps."""
+
+    def __init__(self) -> None:
+        self._step = 0
+        self._began = self._next_row_at = time.monotonic()
+
+    @abstractmethod
+    def write(self, values: Mapping[str, object], step: int) -> None:
+        """Takes numbers and texts. A value that is None is unknown."""
+
+    def wants_a_row(self) -> bool:
+        return time.monotonic() >= self._next_row_at
+
+    def log(self, figures: Figures, step: int) -> None:
+        # Such a tracker keeps every row, so they grow rarer as the run ages.
+        self._step, now = step, time.monotonic()
+        self._next_row_at = now + min(_LONGEST_ROW_PERIOD_S, (now - self._began) / 10)
+        self.write(figures, step)
+
+    def summarise(self, summary: Mapping[str, float | str | None]) -> None:
+        self._step = int(summary.get(f"{PREFIX}{TOTAL}steps") or self._step)
+        self.write(summary, self._step)
+
+    def alert(self, title: str, text: str) -> None:
+        self.write({ALERT: f"{title}. {text}"}, self._step)

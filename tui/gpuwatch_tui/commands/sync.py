@@ -1,4 +1,4 @@
-"""`gpuwatch sync [RUN]`: sends a recording to Weights & Biases, to the end of its job."""
+"""`gpuwatch sync [RUN]`: sends a recording to an experiment tracker, to the end of its job."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -8,7 +8,7 @@ from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs.printing import print_json, print_lines, unbroken
 from gpuwatch_tui.outputs.progress import ProgressLine
 from gpuwatch_tui.sources.journal.catalog import Catalog
-from gpuwatch_tui.trackers import DEFAULT_TRACKER
+from gpuwatch_tui.trackers import DEFAULT_TRACKER, TRACKERS
 from gpuwatch_tui.trackers.tracker import UploadRequest, named
 from gpuwatch_tui.trackers.upload import Upload
 from gpuwatch_tui.units import printable
@@ -19,7 +19,13 @@ _LOOK_PERIOD_S = 0.1
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_run(parser)
     parser.add_argument(
-        "--project", metavar="NAME", help="the W&B project (default: WANDB_PROJECT, or gpuwatch)"
+        "--to", choices=TRACKERS, default=DEFAULT_TRACKER, help="the tracker (default: wandb)"
+    )
+    parser.add_argument(
+        "--project",
+        metavar="NAME",
+        help="W&B's project or MLflow's experiment (default: the tracker's variable, or gpuwatch), "
+        "or TensorBoard's folder (default: tensorboard)",
     )
     parser.add_argument(
         "--traces", action="store_true", help="send the profiler's traces too, as an artifact"
@@ -28,11 +34,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    named(DEFAULT_TRACKER).check_project(arguments.project)
+    named(arguments.to).check_project(arguments.project)
     catalog = Catalog()
     folder = catalog.find(arguments.run)
     entry = catalog.summary(folder) or catalog.open(str(folder))  # which raises, with the reason
-    request = UploadRequest(DEFAULT_TRACKER, str(folder), arguments.project, arguments.traces)
+    request = UploadRequest(arguments.to, str(folder), arguments.project, arguments.traces)
     upload = Upload(request)
     code = 0
     try:
@@ -51,7 +57,7 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         sent = {"id": status.run_id, "url": status.url, "folder": status.folder}
         recording = {"id": entry.id, "name": entry.name}
-        print_json({"run": recording, DEFAULT_TRACKER: sent, "rows": status.rows})
+        print_json({"run": recording, arguments.to: sent, "rows": status.rows})
     else:
         print_lines(unbroken(status.sentence(entry.name)))
     return code

@@ -4,7 +4,7 @@ reading of a recording numbers them alike, and a later upload can carry on from 
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
 from gpuwatch.records.counting import Counting
 from gpuwatch.records.figures import (
@@ -20,14 +20,25 @@ from gpuwatch.records.figures import (
 )
 from gpuwatch.records.frames import Frame
 from gpuwatch.records.journal import JournalReader
+from gpuwatch.records.metrics import Metrics
 from gpuwatch.records.structs import AnyRecord, ProcessId, Progress, Scalars, Steps
 from gpuwatch_tui.model.attempts import JobStreams, RankStream
 from gpuwatch_tui.model.sharing import sharing
 from gpuwatch_tui.sources.journal import folders
 
+# A tracker that numbers rows by the step gets this too, to tell a later upload where to carry on.
+ROW_NUMBER: Final = f"{PREFIX}elapsed_s"
+
 _SHORTEST_VALIDITY_S: Final = 3.0
 _PIECE_BYTES: Final = 1 << 14
 _EVERY_SECOND_UNTIL_S: Final = 3 * 3600
+
+
+class LoggedPoint(NamedTuple):
+    name: str
+    value: float
+    step: int
+    unix_s: float
 
 
 def row_number(second: int) -> int:
@@ -68,16 +79,24 @@ class _RankFigures:
         self.rates: Figures = {}
         self.valid_until_s = 0.0
         self.readings: Figures = {}
-        self.scalars: Figures = {}
+        self.points: dict[tuple[str, bool], list[LoggedPoint]] = {}  # by name and being observed
 
-    def add(self, record: AnyRecord) -> None:
+    def add(self, record: AnyRecord, began_unix_s: float) -> None:
         if isinstance(record, Steps):
             self.work = self.work.plus(record)
         elif isinstance(record, Progress) and record.steps:
             self.counts = (record.steps, record.samples, record.tokens)
             self.counting = record.counting
         elif isinstance(record, Scalars):
-            self.scalars |= record.values
+            for name, value in record.values.items():
+                point = LoggedPoint(name, value, record.step, began_unix_s + record.t_ns / 1e9)
+                self.points.setdefault((name, False), []).append(point)
+        elif type(record) is Metrics:
+            for points in record.series:
+                self.points.setdefault((points.name, points.is_observed), []).extend(
+                    LoggedPoint(points.name, value, step, began_unix_s + t_ms / 1e3)
+                    for step, t_ms, value, _ in record.each_of(points)
+                )
         else:
             self.readings |= readings(record)
 
@@ -90,7 +109,11 @@ class _RankFigures:
 
 
 class Rows:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, has_metrics: bool = True) -> None:
+        self.points: list[LoggedPoint] = []  # of the row that was yielded last
+        self.logged: set[str] = set()  # Observed metrics of these names are left out.
+        self._has_metrics = has_metrics  # Each row then has the last point of each.
+        self._rank_of: dict[tuple[str, bool], int] = {}  # Each metric comes from one rank.
         self._folder = folder
         self._journals: dict[tuple[int, int], _ReadAhead] = {}
         self._copied = folders.from_other_nodes(folder, folders.journals_in(folder))
@@ -155,9 +178,10 @@ class Rows:
                 rank.valid_until_s = 0.0
         if start.rank not in self._ranks:
             self._ranks = dict(sorted({**self._ranks, start.rank: _RankFigures()}.items()))
+        stream = self._streams.by_rank[start.rank]
         for frame in frames:
-            for record in self._streams.by_rank[start.rank].records(frame):
-                self._ranks[start.rank].add(record)
+            for record in stream.records(frame):
+                self._ranks[start.rank].add(record, (stream.start or start).unix_s)
         self._world_size = start.world_size
         self._unix_s = max(self._unix_s or 0.0, unix_s)
 
@@ -168,18 +192,31 @@ class Rows:
         unix_s, self._unix_s = self._unix_s, None
         if unix_s is None:
             return {}
-        row: Figures = {}
+        self.points = list(self._take_points())
+        row = {point.name: point.value for point in self.points if self._has_metrics}
         has_stepped = False
-        for number, rank in reversed(self._ranks.items()):  # so the lowest rank's scalars stand
+        for number, rank in reversed(self._ranks.items()):  # so the lowest rank's steps decide
             rates = rank.take_rates(unix_s)
             has_stepped = bool(rates)
             row |= under(scope(number, self._world_size), rates | rank.readings)
-            row |= {k: v for k, v in rank.scalars.items() if k and not k.startswith(("_", PREFIX))}
-            rank.readings, rank.scalars = {}, {}
+            rank.readings = {}
         if has_stepped:  # the other ranks' frames for the same steps may fall in the next second
             recent = {n: r.rates for n, r in self._ranks.items() if r.valid_until_s >= unix_s}
             row |= under(PREFIX, self._of_the_job(recent))
         return row | {PREFIX + "step": self._steps(), "_timestamp": unix_s}
+
+    def _take_points(self) -> Iterator[LoggedPoint]:
+        for rank in self._ranks.values():
+            self.logged.update(name for name, is_observed in rank.points if not is_observed)
+        for number, rank in self._ranks.items():
+            taken, rank.points = rank.points, {}
+            for (name, is_observed), points in taken.items():
+                if not name or name.startswith(("_", PREFIX)):
+                    continue
+                first = self._rank_of.get((name, is_observed), number)
+                if number <= first and not (is_observed and name in self.logged):
+                    self._rank_of[name, is_observed] = number
+                    yield from points
 
     def _of_the_job(self, rates: dict[int, Figures]) -> Figures:
         """Returns the lead's step time, and with every rank heard, summed rates and mean shares."""

@@ -57,7 +57,7 @@ class Status(msgspec.Struct, frozen=True):
             "connecting": f"Connecting to {tracker} for {name}",
             "deleted": f"{self.run_id} was deleted in {tracker}, so {name} goes to another run",
             "online": f"Sending {name} to {place}",
-            "offline": f"{tracker} is offline, so {name} is being saved in {place}",
+            "offline": f"Saving {name} offline for {tracker}, in {place}",
             "failing": f"{tracker} is failing: {self.reason}",
             "done": f"Sent {name} ({rows}): {place}"
             if self.url
@@ -81,6 +81,8 @@ class StatusWriter:
     def tell(self, **changes: Any) -> None:
         if url := changes.get("url"):
             changes["url"] = redaction.redact_text(url, self._secrets)
+        if "://" in (changes.get("folder") or ""):  # A database's address may hold a password.
+            changes["folder"] = redaction.redact_text(changes["folder"], self._secrets)
         if reason := changes.get("reason"):
             changes["reason"] = redaction.redact_text(reason, self._secrets)[:_LONGEST_REASON]
         with self._lock:

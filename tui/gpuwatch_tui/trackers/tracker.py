@@ -2,6 +2,7 @@
 
 # ruff: noqa: B027 - The optional methods do nothing.
 
+import importlib
 import pkgutil
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpuwatch.records import paths
 from gpuwatch.records.figures import Figures
+from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.trackers import TRACKERS
 from gpuwatch_tui.trackers.contents import Tables
+from gpuwatch_tui.trackers.rows import LoggedPoint
 from gpuwatch_tui.trackers.status import State, StatusWriter
 
 if TYPE_CHECKING:
@@ -43,6 +46,8 @@ class Tracker(ABC):
 
     title: str
     offline_advice = "It is in"  # The folder of a saved run follows these words.
+    # If so, `log_points` gets every point of the job's metrics. If not, a row has the last of each.
+    takes_points = False
 
     def __init__(self, request: UploadRequest, status: StatusWriter) -> None:
         self.request = request
@@ -58,6 +63,9 @@ class Tracker(ABC):
     @abstractmethod
     def summarise(self, config: dict[str, Any], summary: dict[str, Any]) -> None:
         """Takes the job's settings and its totals so far, which replace earlier ones."""
+
+    def log_points(self, points: list[LoggedPoint]) -> None:
+        """Takes the points that belong to the next row."""
 
     def alert(self, run: Run, title: str, text: str) -> None:
         """Takes the news of a hang, once for each."""
@@ -83,6 +91,16 @@ class Tracker(ABC):
     def check_setup() -> "Check | None":
         """Returns this tracker's line in `gpuwatch doctor`."""
         return None
+
+
+def import_extra(name: str) -> Any:
+    """Imports a module of a package that gpuwatch does not need otherwise."""
+    package = name.partition(".")[0]
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        cause = "is not installed" if error.name == package else f"cannot be imported ({error})"
+        raise UsageError(f"the {package} package {cause}: run `pip install {package}`") from error
 
 
 def named(name: str) -> type[Tracker]:

@@ -40,7 +40,7 @@ class Sender:
         self._status = tracker.status
         self._follower = follower
         self._stop = stop
-        self._rows = Rows(follower.folder)
+        self._rows = Rows(follower.folder, has_metrics=not tracker.takes_points)
         self._next_row = 0
         self._rows_sent = 0
 
@@ -91,9 +91,12 @@ class Sender:
         """Sends the new rows. Returns False if it was told to stop first."""
         ranks = self._follower.run.ranks
         running = {p.start.process for p in ranks if p.start and p.state == "running"}
+        metrics = self._follower.run.metrics().values()
+        self._rows.logged.update(metric.name for metric in metrics if not metric.is_observed)
         due = time.monotonic() + _PERIOD_S
         for number, row in self._rows.read(running):
             if number >= self._next_row:
+                self._tracker.log_points(self._rows.points)
                 self._tracker.log(number, row)
                 self._rows_sent += 1
             if self._stop.is_set():

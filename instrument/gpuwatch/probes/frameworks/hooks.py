@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuwatch import settings
-from gpuwatch.probes import explicit, guard
+from gpuwatch.probes import guard
 from gpuwatch.probes.guard import Arguments, Options, timed
 from gpuwatch.records.goals import Goal
 from gpuwatch.session.session import Session
@@ -37,11 +37,6 @@ def _wrap(kind: Any, method: str, wrapper_of: Callable[[Any], Any]) -> None:
         setattr(kind, method, type(original)(wrapper_of(original.__func__)))
     else:
         setattr(kind, method, wrapper_of(getattr(kind, method)))
-
-
-def show_loss(session: Session, loss: Any) -> None:
-    if loss is not None:
-        explicit.log(session, {"loss": loss})
 
 
 def set_goal(

@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer: its evaluation and saving whole, its loss, and how far it means to go.
+"""Hugging Face's Trainer: its evaluation and saving whole, its logs, and how far it means to go.
 
 In a job that only infers, a call of `generate` is one batch.
 """
@@ -10,6 +10,8 @@ from gpuwatch.probes.frameworks import hooks, name_of
 from gpuwatch.probes.guard import Arguments, Options, timed
 from gpuwatch.probes.torch import inputs
 from gpuwatch.session.session import Session
+from gpuwatch.timeline.scalars import Source
+from gpuwatch.trackers import scalars
 
 PROBE: Final = name_of(__name__)
 
@@ -27,7 +29,8 @@ def install(session: Session, module: Any) -> None:
     ):
         hooks.as_pause(session, PROBE, module.Trainer, method, phase)
     hooks.before(session, PROBE, module.CallbackHandler, "on_step_end", _step_ended)
-    hooks.before(session, PROBE, module.CallbackHandler, "on_log", _logged)
+    handler = module.CallbackHandler
+    handler.on_log = scalars.relaying(session, PROBE, handler.on_log, _logged)
 
 
 def install_generation(session: Session, module: Any) -> None:
@@ -59,5 +62,6 @@ def _step_ended(session: Session, handler: Any, args: Any, state: Any, *_: Any, 
 
 def _logged(
     session: Session, handler: Any, args: Any, state: Any, control: Any, logs: Any, **_: Any
-) -> None:
-    hooks.show_loss(session, logs.get("loss"))
+) -> Any:
+    scalars.record(session, Source("Trainer"), logs.items(), state.global_step)
+    return logs

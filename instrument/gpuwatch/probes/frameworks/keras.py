@@ -1,19 +1,23 @@
 """Keras 3's `fit`, seen from the calls that it makes to its callbacks.
 
 The fetch, the passes and the update are one compiled graph, so their time is the span `graph`. On
-the torch backend the general probes see more, and this stays out.
+the torch backend the general probes see more, and only the metrics are taken here.
 """
 
 from typing import Any, Final
 
-from gpuwatch.probes import guard
+from gpuwatch.probes import explicit, guard
 from gpuwatch.probes.frameworks import hooks, name_of
 from gpuwatch.records.goals import GRAPH
 from gpuwatch.records.structs import Loader
 from gpuwatch.session.session import Session
+from gpuwatch.timeline.scalars import RETURNED, Source
+from gpuwatch.trackers import scalars
 
 PROBE: Final = name_of(__name__)
 _LOSS_PERIOD_NS: Final = 250_000_000
+_LOGGED: Final = Source("Keras")
+_RUNNING: Final = Source("Keras", RETURNED)
 
 
 class _Fitting:
@@ -21,6 +25,7 @@ class _Fitting:
 
 
 def install(session: Session, keras: Any) -> None:
+    _watch_metrics(session, keras.callbacks)
     if keras.backend.backend() == "torch":
         return
     for method in ("evaluate", "predict"):
@@ -39,6 +44,22 @@ def install(session: Session, keras: Any) -> None:
     hooks.before(session, PROBE, keras.callbacks.CallbackList, "on_train_begin", train_began)
     for event in ("epoch_begin", "train_batch_begin", "train_batch_end", "test_begin", "epoch_end"):
         _forward(session, keras.callbacks.CallbackList, f"on_{event}")
+
+
+def _watch_metrics(session: Session, callbacks: Any) -> None:
+    """Takes an epoch's logs as `History` gets them. By then Keras has read them, and the other
+    callbacks have added their own."""
+
+    def handed_on(session: Session, source: Any, epoch: int, logs: Any = None) -> Any:
+        return logs
+
+    def stored(session: Session, history: Any, epoch: int, logs: Any = None) -> None:
+        scalars.end_relay(session)
+        scalars.record(session, _LOGGED, (logs or {}).items(), epoch)
+
+    every = callbacks.CallbackList
+    every.on_epoch_end = scalars.relaying(session, PROBE, every.on_epoch_end, handed_on)
+    hooks.before(session, PROBE, callbacks.History, "on_epoch_end", stored)
 
 
 def _forward(session: Session, callbacks: Any, event: str) -> None:
@@ -102,7 +123,6 @@ class _Fit:
     def on_epoch_end(self, model: Any, epoch: int, logs: Any = None) -> None:
         self.leave_graph()  # with data of unknown length, the call that finds its end has no end
         self._batches = self._batches or self._batch or None
-        self._show_loss(logs)
 
     def leave_graph(self) -> None:
         if self._in_graph:
@@ -135,5 +155,6 @@ class _Fit:
         hooks.set_goal(self._session, total, done, self._epoch + 1, self._epochs)
 
     def _show_loss(self, logs: Any) -> None:
-        loss = (logs or {}).get("loss")
-        hooks.show_loss(self._session, loss if hasattr(loss, "__float__") else None)
+        """Records the epoch's mean so far. Keras logs `loss` itself only as the epoch ends."""
+        if hasattr(loss := (logs or {}).get("loss"), "__float__"):
+            explicit.log(self._session, {"batch/loss": loss}, _RUNNING)

@@ -1,14 +1,24 @@
-"""Lightning: its validation and checkpoints whole, its loss, and how far it means to go."""
+"""Lightning: its validation and checkpoints whole, its metrics, and how far it means to go."""
 
 import math
 import sys
 from collections.abc import Mapping
 from typing import Any, Final
 
+from gpuwatch.probes import explicit, guard
 from gpuwatch.probes.frameworks import hooks, name_of
+from gpuwatch.probes.guard import Arguments, Options, timed
 from gpuwatch.session.session import Session
+from gpuwatch.timeline.scalars import RETURNED, Source
+from gpuwatch.trackers import scalars
 
 PROBE: Final = name_of(__name__)
+_LOGGED: Final = Source("Lightning")
+_RETURNED: Final = Source("training_step", RETURNED)
+
+
+class _Gathering:
+    has_loggers: bool | None = None  # It is set while a batch's or an epoch's metrics are gathered.
 
 
 def install(session: Session, package: Any) -> None:
@@ -21,15 +31,65 @@ def install(session: Session, package: Any) -> None:
     hooks.before(session, PROBE, epoch_loop, "on_advance_end", _batch_ended)
     result = module("optimization.automatic").ClosureResult
     hooks.before(session, PROBE, result, "from_training_step_output", _loss_returned)
+    _watch_metrics(session, f"{package.__name__}.trainer.connectors.logger_connector")
+
+
+def _watch_metrics(session: Session, package: str) -> None:
+    """What `self.log` gets is read as the loggers get it, or as it is gathered if none does."""
+    module: Any = sys.modules[f"{package}.logger_connector"]
+    connector, results = module._LoggerConnector, sys.modules[f"{package}.result"]._ResultCollection
+    module.convert_tensors_to_scalars = timed(
+        session, PROBE, module.convert_tensors_to_scalars, guard.first_argument, _converted
+    )
+    connector.log_metrics = timed(session, PROBE, connector.log_metrics, _logger_step, _logged)
+    for method in ("on_batch_end", "on_epoch_end"):
+        hooks.before(session, PROBE, connector, method, _gathering)
+    results.metrics = timed(session, PROBE, results.metrics, guard.first_argument, _gathered)
+
+
+def _logger_step(session: Session, arguments: Arguments, options: Options) -> tuple[Any]:
+    def step_of(connector: Any, metrics: Any, step: Any = None) -> Any:
+        if step is None and "step" not in metrics:
+            return connector.trainer.fit_loop.epoch_loop._batches_that_stepped
+        return step
+
+    return (step_of(*arguments, **options),)
+
+
+def _converted(session: Session, _: Any, numbers: Any, raised: BaseException | None) -> None:
+    if isinstance(numbers, dict):
+        scalars.begin_relay(session, numbers)  # Lightning goes on to add the epoch to this dict.
+
+
+def _logged(session: Session, step: tuple[Any], *_: Any) -> None:
+    scalars.record(session, _LOGGED, scalars.end_relay(session).items(), *step)
+
+
+def _gathering(session: Session, connector: Any) -> None:
+    if not connector.trainer.sanity_checking:
+        session.state(_Gathering).has_loggers = bool(connector.trainer.loggers)
+
+
+def _gathered(session: Session, _: Any, metrics: Any, raised: BaseException | None) -> None:
+    gathering = session.state(_Gathering)
+    has_loggers, gathering.has_loggers = gathering.has_loggers, None
+    if has_loggers is None or raised is not None:
+        return
+    for_loggers, for_bar = metrics["log"], metrics["pbar"]  # The bar's have been read already.
+    if has_loggers:
+        unlogged = {name: value for name, value in for_bar.items() if name not in for_loggers}
+    else:
+        unlogged = for_loggers | for_bar
+    explicit.log(session, unlogged, _LOGGED)
 
 
 def _loss_returned(
     session: Session, kind: type, training_step_output: Any, *_: Any, **__: Any
 ) -> None:
     is_mapping = isinstance(training_step_output, Mapping)
-    hooks.show_loss(
-        session, training_step_output.get("loss") if is_mapping else training_step_output
-    )
+    loss = training_step_output.get("loss") if is_mapping else training_step_output
+    if loss is not None:
+        explicit.log(session, {"loss": loss}, _RETURNED)
 
 
 def _batch_ended(session: Session, loop: Any, *_: Any, **__: Any) -> None:

@@ -11,17 +11,20 @@ from msgspec.structs import replace
 
 from gpuwatch import settings
 from gpuwatch.probes import guard
+from gpuwatch.probes.frameworks import hooks
 from gpuwatch.probes.guard import Arguments, Options, guarded, timed, uncompiled
+from gpuwatch.probes.imports import when_imported
 from gpuwatch.records import redaction
 from gpuwatch.records.figures import PREFIX
 from gpuwatch.records.structs import WandbRun, clean_text
 from gpuwatch.session.session import Session
-from gpuwatch.trackers import scalars
 from gpuwatch.trackers.reporter import Reporter
 from gpuwatch.trackers.script_run import ScriptRun
+from gpuwatch.trackers.wandb import history
 from gpuwatch.trackers.wandb.service import ALERT_PERIOD_S, GAVE_UP, upload_trouble
 
 PROBE: Final = "the W&B probe"
+_INTERFACE: Final = "wandb.sdk.interface.interface_shared"
 _AFTER_TEARDOWN: Final = ("AlreadyJoinedError", "RunCancelledError")
 
 
@@ -68,8 +71,7 @@ class WandbScriptRun(ScriptRun):
             self._session.emit(found)
 
     def is_wanted(self) -> bool:
-        chosen = self._session.choices.wandb
-        return settings.is_on("GPUWATCH_WANDB") if chosen is None else bool(chosen)
+        return _is_wanted(self._session)
 
     def is_ordinary_end(self, error: Exception) -> bool:
         return type(error).__name__ in _AFTER_TEARDOWN
@@ -77,6 +79,11 @@ class WandbScriptRun(ScriptRun):
 
 class _Reporters(dict[int, Reporter[WandbScriptRun]]):
     """The key is the id of a W&B run, which its entry keeps alive."""
+
+
+def _is_wanted(session: Session) -> bool:
+    chosen = session.choices.wandb
+    return settings.is_on("GPUWATCH_WANDB") if chosen is None else bool(chosen)
 
 
 def install(session: Session, module: Any) -> None:
@@ -98,11 +105,21 @@ def install(session: Session, module: Any) -> None:
     runs._footer = staticmethod(plain_footer)
     runs._on_ready = timed(session, PROBE, on_ready, guard.first_argument, _started)
     runs._finish = timed(session, PROBE, finish, _finishing, lambda _, ours, *__: ours.finished())
+    when_imported(_INTERFACE, functools.partial(guarded(PROBE)(_install_history), session))
     terminal: Any = sys.modules.get("wandb.errors.term")
     if terminal is not None:
         terminal.termwarn = timed(session, PROBE, terminal.termwarn, _warning)
     if isinstance(run := vars(sys.modules["wandb"]).get("run"), runs):
         _link(session, run)
+
+
+def _install_history(session: Session, module: Any) -> None:
+    hooks.before(session, PROBE, module.InterfaceShared, "_publish_partial_history", _publishing)
+
+
+def _publishing(session: Session, interface: Any, partial_history: Any) -> None:
+    if _is_wanted(session):
+        history.record(session, partial_history)
 
 
 def _link(session: Session, run: Any, is_new: bool = False) -> Reporter[WandbScriptRun] | None:
@@ -137,7 +154,6 @@ def _logging(session: Session, run: Any, data: Any) -> dict[str, Any] | None:
         return None
     if (reporter := _link(session, run)) is None or not reporter.run.is_wanted():
         return None
-    scalars.show(session, data)
     # An empty dict may make no row, and must not begin to.
     figures = reporter.take_figures() if data else None
     return {**figures, **data} if figures else None

@@ -18,7 +18,7 @@ from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.sources.checks import Check, installed_version
 from gpuwatch_tui.trackers.contents import Tables
 from gpuwatch_tui.trackers.status import State, StatusWriter
-from gpuwatch_tui.trackers.tracker import OpenedRun, Tracker, UploadRequest
+from gpuwatch_tui.trackers.tracker import OpenedRun, Tracker, UploadRequest, import_extra
 from gpuwatch_tui.trackers.wandb import offline, refusals, variables
 
 _DEFAULT_PROJECT: Final = "gpuwatch"
@@ -211,12 +211,9 @@ class WandbTracker(Tracker):
 
 
 def _import_wandb() -> Any:
-    try:
-        import wandb
-    except ImportError as error:
-        is_missing = error.name == "wandb"
-        cause = "is not installed" if is_missing else f"cannot be imported ({error})"
-        raise UsageError(f"the wandb package {cause}: run `pip install wandb`") from error
+    import_extra("wandb")
+    import wandb
+
     # It would read a config-defaults.yaml that happens to lie here into the job's config.
     wandb.sdk.wandb_config.Config._load_defaults = lambda self: None  # type: ignore[method-assign]
     return wandb
