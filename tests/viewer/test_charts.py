@@ -30,12 +30,12 @@ def charted(stretches, blocks, scalars, end_ns, span_ns):
 
 
 def test_columns_kept_from_earlier_frames_are_those_of_a_first_frame():
-    chance, recording = random.Random(0), Recording()
+    chance, recording, losses = random.Random(0), Recording(), Series()
     for frame in range(150):
         recording.train(chance.choice([0.05, 0.2, 1]), forward=chance.choice([9, 40, 700]))
-        recording.add(Scalars(recording.now_ns, frame, {"loss": chance.random()}))
+        losses.add(Scalars(recording.now_ns, frame, {"loss": chance.random()}))
         process = recording.process
-        series = process.steps.stretches, process.steps.blocks, process.scalars
+        series = process.steps.stretches, process.steps.blocks, losses
         end_ns = recording.now_ns - chance.choice([0, 0, 0, 0, 3 * SECOND])
         span_ns = (10, 30)[frame // 50 % 2] * SECOND
         slowest, figures = charted(*series, end_ns, span_ns)

@@ -28,7 +28,7 @@ from support.box import wait_for
 from support.contributing import examples
 from support.recordings import Recording
 
-PAGES = ["1", "2", "3", "4", "5", "6", "7", "enter", "?"]
+PAGES = ["1", "2", "3", "4", "5", "6", "7", "8", "enter", "?"]
 
 
 def text_of(lines):
@@ -192,7 +192,7 @@ def test_the_loss_is_charted_over_its_own_range(tmp_path):
     (screen,) = screens(
         recording.train(5, log, forward=100).finish().save(tmp_path), (120, 40), "1"
     )
-    assert "2.4 ┤" in screen and "2.2 ┴" in screen
+    assert "2.4 ┤" in screen and "2.25 ┴" in screen
 
 
 def test_a_recorded_pid_cannot_be_signalled(tmp_path):
@@ -349,7 +349,7 @@ def test_a_page_is_one_module_and_the_line_that_lists_it(new_page):
     new_page.click(new_page.draw(80, 24)[2][1][1].partition(TARGET)[2])
     assert "\n 50 steps" in text_of(new_page.draw(80, 24))
     shown = after(new_page, "?", (120, 40))
-    assert re.search(r"1 to 9 .*Model, Steps", shown) and "in hexadecimal" in shown
+    assert re.search(r"1 to 9 .*Metrics, Steps", shown) and "in hexadecimal" in shown
     assert "9 Steps" not in text_of(Navigation(Watcher(ThisMachine(Catalog()))).draw(120, 24))
 
 

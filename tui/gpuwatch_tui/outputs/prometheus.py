@@ -14,6 +14,7 @@ import gpuwatch
 from gpuwatch.records.structs import GpuSample, GpuState, HostSample, RunState, clean_text
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.machine import Machine, is_throttled
+from gpuwatch_tui.model.metrics import foremost
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.window import RECENT_NS, mean_time_s
 from gpuwatch_tui.outputs.objects import phase_times
@@ -65,6 +66,7 @@ HELP: Final = {
     "run_steps_total": "Updates of the weights.",
     "run_samples_total": "Training samples, over all ranks.",
     "run_tokens_total": "Training tokens, over all ranks.",
+    "run_scalar": "The last value of one of the job's metrics, such as its loss.",
     "run_heartbeat_age_seconds": "Time since the quietest running rank was heard.",
     "run_samples_per_second": "Recent throughput.",
     "run_tokens_per_second": "Recent throughput.",
@@ -76,6 +78,7 @@ HELP: Final = {
     "run_gpu_info": "1 for each GPU of this machine that the run trains on.",
 }
 _MOST_PHASES: Final = 45  # This allows the built-in ones, and the 32 spans that one rank may name.
+_MOST_SCALARS: Final = 100  # of a run
 _LONGEST_LABEL: Final = 128
 
 
@@ -127,6 +130,10 @@ def of_run(run: Run, verdict: Verdict, machine: Machine) -> Iterator[MetricSampl
     yield MetricSample("run_steps_total", run.steps(), labels)
     yield MetricSample("run_samples_total", run.samples(), labels)
     yield MetricSample("run_tokens_total", run.tokens(), labels)
+    # Two names may be the same once they are cut, and Prometheus refuses a repeated sample.
+    scalars = {m.name[:_LONGEST_LABEL]: m.last for m in foremost(run.metrics())[:_MOST_SCALARS]}
+    for name, value in scalars.items():
+        yield MetricSample("run_scalar", value, labels | {"name": name})
     running = [process for process in run.ranks if process.state == "running"]
     if not running:
         return

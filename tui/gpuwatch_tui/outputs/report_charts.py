@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Final
 
-from gpuwatch.records.structs import Scalars
 from gpuwatch_tui import units
 from gpuwatch_tui.comparison.resources import job_memory_bytes
 from gpuwatch_tui.comparison.steady import step_groups
@@ -17,22 +16,14 @@ _MOST_LINES: Final = 8
 _GIB: Final = 1 << 30
 
 
-def steps_and_scalars(run: Run, median_step_s: float) -> Block:
+def step_times(run: Run, median_step_s: float) -> Block:
     parts = step_groups(run.lead.steps.stretches.items, _POINTS)
     scale, unit = (1e3, "milliseconds") if median_step_s < 1 else (1, "seconds")
     each = round(mean([part.steps for part in parts]) or 0)
     label = f"the mean of about {units.count(each, 'step')}" if each > 1 else ""
     points = [(part.t_ns / 1e9, scale * part.seconds / part.steps) for part in parts]
-    charts = [LineChart(f"Step time, in {unit}", [Line(label, 0, points)], _end_s(run))]
-    scalars = run.lead.scalars
-    for name in list(scalars.latest.values if scalars.latest else ())[:_MOST_LINES]:
-        logged = _logged(scalars.items, name)
-        charts.append(LineChart(f"{name}, as logged", [Line("", 3, logged)], _end_s(run)))
-    return blocks.LineCharts(charts)
-
-
-def _logged(samples: Sequence[Scalars], name: str) -> list[tuple[float, float | None]]:
-    return _points(samples, lambda sample: sample.values.get(name))
+    chart = LineChart(f"Step time, in {unit}", [Line(label, 0, points)], _end_s(run))
+    return blocks.LineCharts([chart])
 
 
 def _end_s(run: Run) -> float:

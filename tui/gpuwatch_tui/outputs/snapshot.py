@@ -8,7 +8,7 @@ from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.machine import Machine, first_ecc_count, troubles, with_ecc_since
 from gpuwatch_tui.model.run import Pace, Run
-from gpuwatch_tui.outputs import all_clear, objects, phrases
+from gpuwatch_tui.outputs import all_clear, metrics, objects, phrases
 from gpuwatch_tui.outputs.documents import text
 from gpuwatch_tui.outputs.documents.blocks import TableBlock
 from gpuwatch_tui.outputs.printing import WIDTH, clipped, table, wrapped
@@ -38,6 +38,7 @@ def as_object(machine: Machine, runs: list[tuple[Run, Verdict]]) -> objects.Obje
                 "steps": run.steps(),
                 "samples_per_s": _pace(run).samples_per_s,
                 "inferred": list(run.inferred()),
+                "scalars": metrics.as_object(run),
                 "findings": [objects.finding(finding) for finding in verdict.findings],
             }
             for run, verdict in runs
@@ -88,6 +89,7 @@ def lines(machine: Machine, runs: list[tuple[Run, Verdict]]) -> Iterator[str]:
     for run, verdict in runs:
         yield ""
         yield from wrapped("   ".join(_figures(run)))
+        yield from wrapped("   ".join(metrics.latest(run)))
         yield from wrapped(run.error or "", "▲ ")[:3]
         for finding in verdict.findings:
             yield from wrapped(phrases.summary(finding, run), "▲ ")

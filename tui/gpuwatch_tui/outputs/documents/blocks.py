@@ -71,6 +71,7 @@ class LineChart(NamedTuple):
     lines: Sequence[Line]
     end_s: float
     top: float | None = None
+    in_steps: bool = False  # Its points and its end then count steps, and not seconds.
 
 
 class LineCharts(NamedTuple):

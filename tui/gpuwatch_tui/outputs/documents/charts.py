@@ -12,6 +12,7 @@ from gpuwatch_tui.outputs.documents.blocks import BarChart, IntervalChart, Line,
 
 _COLOURS: Final = 8  # The style sheet has .c0 to .c7.
 _TIME_UNITS: Final = ((86_400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds"))
+_STEP_UNITS: Final = ((10**6, "million steps"), (1000, "thousand steps"), (1, "steps"))
 _RATIO_MARKS: Final = (
     (0.96, 0.98, 1, 1.02, 1.04),
     (0.9, 0.95, 1, 1.05, 1.1),
@@ -70,8 +71,8 @@ def lines(chart: LineChart) -> str:
         f'<div class="plot">{scale}<svg viewBox="0 0 1000 1000" preserveAspectRatio="none" '
         f'role="img" aria-label="{escaped(chart.title)}">{paths}</svg></div>'
     )
-    fitting = (pair for pair in _TIME_UNITS if chart.end_s >= 3 * pair[0])
-    unit_s, unit = next(fitting, _TIME_UNITS[-1])
+    scales = _STEP_UNITS if chart.in_steps else _TIME_UNITS
+    unit_s, unit = next((pair for pair in scales if chart.end_s >= 3 * pair[0]), scales[-1])
     end = chart.end_s / unit_s
     axis = _axis((100 * mark / end, f"{mark:g}") for mark in _round_marks(end) if mark <= end)
     named = {line.label: _style(line) for line in chart.lines if line.label}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gpuwatch.records.frames import NewerFormatError
+from gpuwatch.records.metrics import Metrics
 from gpuwatch.records.structs import RECOUNT, AnyRecord, Progress, Start, Steps
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.attempts import RankStream
@@ -33,6 +34,7 @@ class Journal:
         self.start: Start | None = None
         self.last: Progress | None = None
         self.phases: dict[str, None] = {}
+        self.logged: set[str] = set()  # the names of the metrics that the script logged
         self.damaged = 0
         self.is_thinned = False
         self._path = path
@@ -47,6 +49,8 @@ class Journal:
             elif isinstance(record, Progress):
                 self.last = record
                 self.is_thinned |= record.journal_period_ns > 0
+            elif isinstance(record, Metrics):
+                self.logged.update(each.name for each in record.series if not each.is_observed)
             elif isinstance(record, Steps):
                 self.phases |= dict.fromkeys(record.time_ns)
                 rows += len(record.counts)

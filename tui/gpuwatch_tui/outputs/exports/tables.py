@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Final, Literal, NamedTuple
 
 from gpuwatch.records import structs
+from gpuwatch.records.metrics import NS_IN_MS, Metrics
 from gpuwatch.records.phases import PHASES
 from gpuwatch_tui.outputs.exports.reading import Journal, Started
 
@@ -44,6 +45,7 @@ class Reading(NamedTuple):
     gpu: int | None
     name: str
     value: float
+    logged_step: int | None = None
 
 
 def steps(journals: Started) -> ExportTable:
@@ -84,7 +86,7 @@ def steps(journals: Started) -> ExportTable:
 def samples(journals: Started) -> ExportTable:
     columns: dict[str, Kind] = _PROCESS | {"host": "string", "elapsed_s": "float64"}
     columns |= {"unix_s": "float64", "step": "int64", "source": "string", "gpu": "int64"}
-    columns |= {"name": "string", "value": "float64"}
+    columns |= {"name": "string", "value": "float64", "logged_step": "int64"}
     rows = (
         (start.rank, start.attempt, start.host, t_ns / 1e9, start.unix_s + t_ns / 1e9, *rest)
         for start, journal in journals
@@ -94,9 +96,11 @@ def samples(journals: Started) -> ExportTable:
 
 
 def readings(journal: Journal) -> Iterator[Reading]:
-    """Yields the logged scalars, and the readings whose values are known."""
+    """Yields the metrics' points, and the readings whose values are known."""
     for record in journal.records():
-        if isinstance(record, structs.Scalars):
+        if type(record) is Metrics:  # A recap only repeats them.
+            yield from _points(record, journal)
+        elif isinstance(record, structs.Scalars):
             for name, logged in record.values.items():
                 yield Reading(record.t_ns, record.step, "log", None, name, logged)
         elif found := _READINGS.get(type(record)):
@@ -107,3 +111,12 @@ def readings(journal: Journal) -> Iterator[Reading]:
                     estimated = name == "energy_j" and getattr(record, "energy_estimated", False)
                     label = f"estimated_{name}" if estimated else name
                     yield Reading(t_ns, None, source, gpu, label, float(value))
+
+
+def _points(record: Metrics, journal: Journal) -> Iterator[Reading]:
+    for points in record.series:
+        if points.is_observed and points.name in journal.logged:
+            continue
+        source = "observed" if points.is_observed else "log"
+        for step, t_ms, value, logged_step in record.each_of(points):
+            yield Reading(t_ms * NS_IN_MS, step, source, None, points.name, value, logged_step)

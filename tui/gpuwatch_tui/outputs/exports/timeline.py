@@ -50,7 +50,7 @@ def _events(start: Start, journal: Journal, pid: int, offset_ns: int) -> Iterato
         for phase in sorted(row.time_ns, key=lambda phase: _ORDER.get(phase, _ORDER["data"])):
             yield span(phase, pid + 1, at_ns, row.time_ns[phase])
             at_ns += row.time_ns[phase]
-    for t_ns, _, source, gpu, name, value in readings(journal):
+    for t_ns, _, source, gpu, name, value, _ in readings(journal):
         if math.isfinite(value):
             owner = source if gpu is None else f"{source} {gpu}"
             at = (offset_ns + t_ns) / 1e3

@@ -6,14 +6,16 @@ from operator import attrgetter
 from typing import Final, NamedTuple, TypeVar
 
 from gpuwatch.records.goals import IDLE
+from gpuwatch.records.metrics import NS_IN_MS
 from gpuwatch_tui import units
+from gpuwatch_tui.model.metrics import Metric
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.series import Series
 from gpuwatch_tui.model.steps import Block, Stretch
 from gpuwatch_tui.outputs.counts import marked
 from gpuwatch_tui.view.components import colours
 from gpuwatch_tui.view.components.scene import GpuTrack, Scene
-from gpuwatch_tui.view.render import charts, columns
+from gpuwatch_tui.view.render import charts, columns, lines
 from gpuwatch_tui.view.render.columns import Grid
 from gpuwatch_tui.view.render.text import FAINT, TROUBLE, Line
 
@@ -32,14 +34,13 @@ class Plot(NamedTuple):
     colour: str
     label: Callable[[float], str] = units.compact
     top: float | None = None
-    bottom: float = 0.0
 
     def draw(self, values: list[float | None], ends: tuple[str, str], height: int) -> list[Line]:
         top = self.top
         if top is None:
             top = charts.round_up(max(filter(None, values), default=1))
-        lines = charts.chart(values, self.colour, ends, height - 2, self.label, top, self.bottom)
-        return [[(self.title, FAINT)], *lines]
+        rows = charts.chart(values, self.colour, ends, height - 2, self.label, top)
+        return [[(self.title, FAINT)], *rows]
 
 
 UTILISATION: Final = Plot("utilisation", colours.GPU, "{:.0f}%".format, 100)
@@ -94,19 +95,14 @@ def throughput_chart(scene: Scene, run: Run, width: int, height: int) -> list[Li
     return Plot(title, "green").draw(totals, scene.axis_ends(), height)
 
 
-def scalar_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
-    """Charts the loss, or else the first scalar logged."""
-    series = run.lead.scalars
-    names = list(series.latest.values) if series.latest else []
-    name = next((name for name in names if "loss" in name.lower()), "".join(names[:1]))
-    histories, count = [(series, scene.end_ns)], _count(width)
-    values = columns.readings(histories, name, lambda s: s.values.get(name), scene.span_ns, count)
-    known = [value for value in values if value is not None] or [0.0]
-    bottom, top = charts.round_range(min(known), max(known))
-    lines = Plot(name, "blue", top=top, bottom=bottom).draw(values, scene.axis_ends(), height)
-    if (shown := series.at(scene.end_ns)) and not math.isfinite(now := shown.values.get(name, 0)):
-        lines[0].append((f" is {now}", TROUBLE))
-    return lines
+def metric_chart(scene: Scene, metric: Metric, width: int, height: int) -> list[Line]:
+    trace = lines.Trace(metric.times_ms, metric.values, colours.METRIC)
+    last_ms, span_ms = scene.end_ns / NS_IN_MS, scene.span_ns / NS_IN_MS
+    axes = lines.Axes(last_ms - span_ms, last_ms, scene.axis_ends(), units.compact)
+    title: Line = [(metric.name, FAINT)]
+    if not math.isfinite(now := metric.at(scene.end_ns) or 0):
+        title.append((f" is {now}", TROUBLE))
+    return [title, *lines.chart([trace], axes, width, height - 2)]
 
 
 def gpu_chart(

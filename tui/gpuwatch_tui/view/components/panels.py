@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final
 
+from gpuwatch_tui.model.metrics import foremost
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.view.components import history, phases
 from gpuwatch_tui.view.components.scene import Scene
@@ -24,8 +25,9 @@ def row(scene: Scene, run: Run | None, width: int, height: int, gpus: bool = Tru
         panels.append(partial(history.throughput_chart, scene, moving))
     if gpus and scene.gpus:
         panels.append(partial(history.utilisation_chart, scene))
-    if moving is not None and moving.lead.scalars.items:
-        panels.append(partial(history.scalar_chart, scene, moving))
+    for metric in foremost(moving.metrics())[:1] if moving is not None else ():
+        if not metric.is_observed or metric.name == "loss":  # A learning rate alone says little.
+            panels.append(partial(history.metric_chart, scene, metric))
     panels.append(partial(history.cpu_chart, scene))
     panels = panels[: max(1, width // _NARROWEST)]
     return side_by_side([panel(panel_width(len(panels), width), height) for panel in panels], width)

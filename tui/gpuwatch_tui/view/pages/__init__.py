@@ -9,6 +9,7 @@ PAGES = [
     "events:EventsPage",
     "processes:ProcessesPage",
     "model:ModelPage",
+    "metrics:MetricsPage",
     "findings:FindingsPage",
     "help:HelpPage",
 ]

@@ -7,6 +7,7 @@ from gpuwatch.records.phases import DECLARED
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.goal import headway
+from gpuwatch_tui.model.metrics import foremost
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.outputs import phrases
 from gpuwatch_tui.view.components import banner, hardware, history, panels, phases, processes
@@ -18,6 +19,7 @@ from gpuwatch_tui.view.render.text import FAINT, GOOD, STRONG, TROUBLE, Line, la
 
 _SHORTEST_CHART = 3
 _MOST_LINES = 9
+_MOST_METRICS = 8
 _USUAL_NODE = 8  # GPUs
 _TERMS: Final = {
     "step": "one update of the weights; the figure is the median time between two",
@@ -68,7 +70,7 @@ def _gpus(scene: Scene, width: int, height: int) -> list[Line]:
 def _starting(scene: Scene, run: Run, verdict: Verdict, width: int, height: int) -> list[Line]:
     """Shows where start-up goes and what the machine does, while there is no step to chart."""
     top = banner.headline(scene, width, 2 + height // 12)
-    if run.lead.scalars.items:
+    if run.metrics():
         top.append(_pace(scene, run, verdict, width))
     if height > 16:
         top += [[], *phases.job_phases(verdict, width, 1)]
@@ -143,9 +145,10 @@ def _pace(scene: Scene, run: Run, verdict: Verdict, width: int) -> Line:
         labelled("step", mark + units.duration(median_s), STRONG),
         labelled("p99", mark + units.duration(p99_s)),
     ]
-    scalars = run.lead.scalars.at(scene.end_ns)
-    for name, scalar in scalars.values.items() if scalars else ():
-        parts.append(labelled(name, units.number(scalar), "" if math.isfinite(scalar) else TROUBLE))
+    for metric in foremost(run.metrics())[:_MOST_METRICS]:
+        if (logged := metric.at(scene.end_ns) if scene.paused else metric.last) is not None:
+            style = "" if math.isfinite(logged) else TROUBLE
+            parts.append(labelled(metric.name, units.number(logged), style))
     return spaced(parts, width)
 
 

@@ -13,10 +13,10 @@ AXIS_WIDTH: Final = 9
 _LEVELS: Final = " ▁▂▃▄▅▆▇█"
 
 
-def _heights(values: Sequence[float | None], bottom: float, top: float, most: int) -> list[int]:
+def _heights(values: Sequence[float | None], top: float, most: int) -> list[int]:
     """Returns each value's height. It is at least one, so that a true 0 looks different from no
     reading. One more than `most` is off the scale."""
-    scale = most / (top - bottom) if top > bottom else 0.0
+    scale = most / top if top > 0 else 0.0
     heights = []
     for value in values:
         if value is None:
@@ -24,13 +24,13 @@ def _heights(values: Sequence[float | None], bottom: float, top: float, most: in
         elif value > top:
             heights.append(most + 1)
         else:
-            heights.append(round((value - bottom) * scale) or 1 if value > bottom else 1)
+            heights.append(round(value * scale) or 1 if value > 0 else 1)
     return heights
 
 
 def sparkline(percents: Sequence[float | None]) -> str:
     """Draws a row of levels that stop short of a full cell, so that a table's rows stay apart."""
-    return "".join([" ▁▂▃▄▅▆▇▇"[height] for height in _heights(percents, 0, 100, 7)])
+    return "".join([" ▁▂▃▄▅▆▇▇"[height] for height in _heights(percents, 100, 7)])
 
 
 def bar(share: float, width: int, colour: str) -> Line:
@@ -52,7 +52,9 @@ def round_range(least: float, most: float) -> tuple[float, float]:
     size = max(abs(least), abs(most))
     if size < 1e-300:
         return 0.0, 1.0
-    step = 10.0 ** math.floor(math.log10(max(most - least, size / 10)))
+    span = max(most - least, size / 10)
+    step = 10.0 ** math.floor(math.log10(span))
+    step /= 5 if span < 2 * step else 2 if span < 5 * step else 1
     bottom = math.floor(least / step) * step
     return bottom, max(bottom + step, math.ceil(most / step) * step)
 
@@ -64,27 +66,25 @@ def chart(
     height: int,
     label: Callable[[float], str],
     top: float,
-    bottom: float = 0.0,
     title: str = "",
 ) -> list[Line]:
     """Draws `height` rows, and an axis labelled with `ends`. A value above `top` gets a mark."""
     # As characters, the heights can be turned into each row by one quick `translate`.
-    heights = "".join(map(chr, _heights(values, bottom, top, 8 * height)))
+    heights = "".join(map(chr, _heights(values, top, 8 * height)))
     runs = [(colours, slice(None))] if isinstance(colours, str) else _runs(colours)
     lines = []
     for row in range(height):
         by_level = " " * 8 * (height - 1 - row) + _LEVELS + ("█" * (8 * row + 1) if row else "▲")
         cells = heights.translate(by_level)
         has_label = row == 0 or (height >= 5 and row == height // 2)
-        tick = label(top if row == 0 else (top + bottom) / 2) if has_label else ""
+        tick = label(top if row == 0 else top / 2) if has_label else ""
         line: Line = [(f"{tick:>{AXIS_WIDTH - 2}} {'┤' if has_label else '│'}", FAINT)]
         lines.append(line + [(cells[part], colour) for colour, part in runs])
-    base = label(bottom) if bottom else "0"
     left, right = ends
     room = max(0, len(values) - cell_len(left + right) - 3)
     title = f" {title} " if 0 < cell_len(title) < room - 4 else ""
     axis = f" {left} {title:─^{room}} {right}"
-    return [*lines, [(f"{base:>{AXIS_WIDTH - 2}} ┴{axis}", FAINT)]]
+    return [*lines, [(f"{0:>{AXIS_WIDTH - 2}} ┴{axis}", FAINT)]]
 
 
 def _runs(colours: Sequence[str]) -> list[tuple[str, slice]]:
