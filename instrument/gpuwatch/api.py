@@ -87,7 +87,7 @@ def step(samples: int | None = None, tokens: int | None = None) -> None:
 
 
 def log(**scalars: Any) -> None:
-    """Show the latest value of each scalar, such as `log(loss=loss)`. Never waits for a device."""
+    """Record a point of each metric, such as `log(loss=loss)`. Never waits for a device."""
     if _probes is not None and not _probes.guard.is_being_traced():
         _probes.explicit.log(_probes.session, scalars)
 

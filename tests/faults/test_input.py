@@ -115,8 +115,8 @@ def test_invalid_utf8_and_scalars_that_are_not_finite_in_a_real_job(box, ask):
     said = box.python(script, text, OMP_PLACES=text).stderr
     assert "failed after 2 steps" in said and " is off" not in said and not CONTROL.search(said)
     assert [path.name for path in box.runs.glob("*/*")] == ["rank-0.journal"]
-    values = Catalog(box.runs).open(None).lead.scalars.latest.values
-    assert [*map(str, values.values())] == ["nan", "inf", "-inf"]
+    metrics = Catalog(box.runs).open(None).metrics()
+    assert [str(metric.last) for metric in metrics.values()] == ["nan", "inf", "-inf"]
     assert ask("report", "--json")["run"]["name"] == HOSTILE + "?"
     assert "ValueError" in ask("report", "--html", box.folder / "page.html")
 

@@ -77,6 +77,7 @@ FAULTS = [
     ("finding the run's length", "gpuwatch.probes.plans.loops.depth = fail"),
     ("recording the set-up", "gpuwatch.probes.torch.setup.weights_of = fail"),
     ("recording the tracker's config", "gpuwatch.probes.imports._finder.callbacks['tensorboardX.writer'][0](type('M', (), {'__getattr__': fail})())"),
+    ("the learning rate probe", "session().scalars.observe = fail"),
     ("the settings probe", "torch_state._look_at_settings = fail"),
     ("the spawn probe", "gpuwatch.settings.Choices.plain = fail; pickle.loads(pickle.dumps(multiprocessing.current_process()._config['gpuwatch']))"),
     ("every torch probe", "guard.meet_compiler = fail; lifecycle._hook_torch(session(), torch)"),
@@ -112,6 +113,9 @@ ON_A_GPU = ("device timing", "the allocator probe", "the transfer probe", "the g
 UNKNOWABLE = ("seeing updates", "following each thread")
 OBSERVERS = (ModuleTimes, LineObserver)  # of sampled steps
 WANDB = ("the W&B probe", "writing to W&B")
+# tests/frameworks/test_loggers.py has these.
+LOGGERS = ("the MLflow probe", "the TensorBoard probe", "writing to MLflow")
+LOGGERS += ("writing to TensorBoard", "writing to tensorboardX")
 
 
 def parts_that_can_go_off():
@@ -138,6 +142,7 @@ def test_no_part_that_can_go_off_is_left_out_here():
         *tried,
         *FRAMEWORKS,
         *WANDB,
+        *LOGGERS,
         *UNKNOWABLE,
         *ON_A_GPU,
         "tracing lines",  # tests/shim/test_line_trace.py has its faults.

@@ -37,7 +37,7 @@ def test_format_1(box):
     first = report["findings"][0]
     assert (first["kind"], first["line"], first["call"]) == ("input_bound", 6, "time.sleep")
     assert report["notes"] == []
-    assert list(load(FORMAT_1).lead.scalars.latest.values) == ["loss"]
+    assert list(load(FORMAT_1).metrics()) == ["loss"]
 
 
 def test_format_1_when_a_long_journal_is_sampled():
@@ -61,7 +61,7 @@ def check_that_it_opens_whole(folder):
     assert lead.gpus[0].latest.utilization_pct == 90
     assert lead.allocator.latest.peak_bytes == lead.job.latest.memory_bytes == 1 << 30
     assert lead.stacks.latest.stacks[0].places[0].line == 41
-    assert (lead.scalars.latest.values, lead.unused_gpus.latest.indices) == ({"loss": 0.0025}, [1])
+    assert (lead.metrics["loss"].last, lead.unused_gpus.latest.indices) == (0.0025, [1])
 
 
 LATER_RELEASE = """
@@ -107,5 +107,6 @@ def test_bytes_that_only_look_like_a_rare_record_do_not_crowd_it_out(tmp_path):
     path = tmp_path / "journal"
     path.write_bytes(loader + 600 * frames.encode(frames.Frame(2, 2, lookalikes)))
     with path.open("rb") as file:
-        (found,) = find_said_once(file.fileno(), 0, path.stat().st_size, lambda _: None)
+        by_kind = find_said_once(file.fileno(), 0, path.stat().st_size, lambda _: None)
+    (found,) = (offset for offsets in by_kind.values() for offset in offsets)
     assert found < len(loader)

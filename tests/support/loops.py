@@ -101,7 +101,9 @@ class Loop:
             if self.detector.update_began():
                 ended(self.compute(ms))
 
-        call = self.fast_path.around_update(lambda _: self.compute(ms), plain, ended, lambda: False)
+        call = self.fast_path.around_update(
+            lambda _: self.compute(ms), plain, ended, lambda: False, lambda _: None
+        )
         call(self.optimizers[optimizer])
 
     def collect(self, ms):

@@ -36,12 +36,12 @@ FLAGS = {
     "profile": "--steps --rank --memory --json",
     "stacks": "--json",
     "trace": "--json",
-    "sync": "--project --traces --json",
+    "sync": "--to --project --traces --json",
     "exporter": "--port --address",
     "doctor": "--json",
     "completion": "",
 }
-VARIABLES = "DIR NAME PROFILE WANDB TOTAL_STEPS TCP JOURNAL_MIB GPM"
+VARIABLES = "DIR NAME PROFILE WANDB MLFLOW TENSORBOARD TOTAL_STEPS TCP JOURNAL_MIB GPM"
 BETWEEN_OUR_PROCESSES = "LAUNCH_NAME LAUNCH_PID PARENT MISSING_FROM"
 KEYS = {
     "report": """schema run wall_s steps samples tokens samples_per_s tokens_per_s step_s sampled
@@ -49,7 +49,7 @@ KEYS = {
         total_steps epoch estimated_left_s time_s exposed_s trials restarts ranks gpus host environment profiles
         estimated_epoch_left_s model flops_per_step flops_per_s flops_utilization_pct
         flops_precision flops_uncounted energy_j energy_estimated gpu_hours
-        findings notes modules module_notes lines""",
+        findings notes modules module_notes lines scalars""",
     "report.model": "parameters trainable_parameters",
     "report.lines": "file line function phase seconds",
     "report.modules": "name type forward_s backward_s model",
@@ -74,7 +74,7 @@ KEYS = {
     "runs": "schema runs",
     "runs.runs": "id name state steps started_unix_s wall_s",
     "--once": "schema gpus gpu_error host runs",
-    "--once.runs": "id name state error steps samples_per_s inferred findings",
+    "--once.runs": "id name state error steps samples_per_s inferred scalars findings",
     "stacks": "schema ranks",
     "stacks.ranks": "rank error stacks",
     "stacks.ranks.stacks": "owner frames",
@@ -102,12 +102,12 @@ KEYS = {
         energy_per_sample_j energy_estimated steps final_metrics""",
 }
 # Of --ssh, sync, doctor and alerts, which are slow to run, and whose own tests read them.
-OTHER_KEYS = "ssh hosts wandb url folder rows checks detail finding"
+OTHER_KEYS = "ssh hosts wandb mlflow tensorboard last min max url folder rows checks detail finding"
 COLUMNS = {
     "steps": """rank attempt step steps profiled start_s start_unix_s duration_s samples tokens data_s
         forward_s backward_s optimizer_s communication_s transfer_s rollout_s eval_s checkpoint_s compile_s gc_s
         profiling_s other_s""",
-    "samples": "rank attempt host elapsed_s unix_s step source gpu name value",
+    "samples": "rank attempt host elapsed_s unix_s step source gpu name value logged_step",
 }
 READINGS = {
     "host": """cores cores_busy memory_used_bytes memory_total_bytes disk_bytes_per_s
@@ -125,7 +125,7 @@ METRICS = """build_info gpu_info gpu_state gpu_utilization_ratio gpu_sm_active_r
     runs_left_out run_state run_start_time_seconds run_ranks run_ranks_seen run_steps_total
     run_samples_total run_tokens_total run_heartbeat_age_seconds run_samples_per_second
     run_tokens_per_second run_step_median_seconds run_step_p99_seconds run_phase_ratio run_finding
-    run_finding_speedup_ratio run_gpu_info"""
+    run_finding_speedup_ratio run_gpu_info run_scalar"""
 WANDB_KEYS = {
     "": "step step_s samples_per_s state error finding notes findings operators",
     "gpu/0/": """utilization_pct memory_used_bytes power_w temperature_c sm_active_pct

@@ -19,6 +19,11 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
 
 
+def precise(value: float | None) -> str:
+    """Writes five significant digits, as a metric needs for two runs to be told apart."""
+    return DASH if value is None else f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.5g}"
+
+
 def compact(value: float) -> str:
     """Writes a figure short enough for the label of an axis."""
     value = float(f"{value:.3g}")  # Rounding comes first, since 999.9 is 1k.

@@ -18,7 +18,7 @@ from gpuwatch.publishing.server import Server
 from gpuwatch.publishing.sweeping import sweep
 from gpuwatch.records import frames, paths
 from gpuwatch.records.requests import TakeProfile
-from gpuwatch.records.structs import SOCKET, AnyRecord, End, Loader, Progress, Scalars, Start
+from gpuwatch.records.structs import SOCKET, AnyRecord, End, Loader, Progress, Start
 from gpuwatch.sampling.host.processes import child_pids
 from gpuwatch.sampling.loaders import LoaderLog
 from gpuwatch.sampling.stacks.effort import Effort
@@ -27,7 +27,7 @@ from gpuwatch.sampling.stacks.workers import Inbox
 from gpuwatch.threads import Flag, Thread, start_daemon
 from gpuwatch.timeline.detector import Detector
 from gpuwatch.timeline.record_builder import RecordBuilder
-from gpuwatch.timeline.scalars import LatestScalars
+from gpuwatch.timeline.scalars import MetricPoints
 
 TICK_S: Final = 0.5
 _FIRST_STACKS_NS: Final = 2_000_000_000
@@ -41,7 +41,7 @@ class Publisher:
         self,
         start: Start,
         detector: Detector,
-        scalars: LatestScalars,
+        scalars: MetricPoints,
         name: Callable[[], str],
         turn_off: Callable[[str, object], None],
     ) -> None:
@@ -247,8 +247,7 @@ class Publisher:
         records += steps
         for source in self.sources:
             records += source(progress.t_ns, end is not None) or []
-        if values := self._scalars.take():
-            records.append(Scalars(progress.t_ns, progress.steps, values))
+        records += self._scalars.take(progress.t_ns, progress.steps, end is not None or bool(saves))
         records += self.profile.records(progress.t_ns)
         records += self.loaders.records(progress, is_last=end is not None or bool(saves))
         if end is None and self._needs_stacks(progress):

@@ -16,6 +16,7 @@ from gpuwatch.records.goals import Deadline, Goal, Plan
 from gpuwatch.records.incidents import Checkpoint, Incident
 from gpuwatch.records.loading import Loading
 from gpuwatch.records.memory import Holder, MemoryUse, OutOfMemory
+from gpuwatch.records.metrics import Metrics, MetricsRecap
 from gpuwatch.records.modules import Modules
 from gpuwatch.records.numerics import Divergence, NonFinite
 from gpuwatch.records.places import Place as Place
@@ -145,6 +146,8 @@ class ProbeOff(Record, tag=8, frozen=True):
 
 
 class Scalars(Record, tag=9, frozen=True):
+    """The latest value of each metric. Only old recordings have it, in place of `Metrics`."""
+
     t_ns: int
     step: int
     values: dict[str, float]
@@ -372,6 +375,8 @@ AnyRecord = (
     | Loader
     | ProbeOff
     | Scalars
+    | Metrics
+    | MetricsRecap
     | HostSample
     | JobSample
     | Cgroup

@@ -97,6 +97,14 @@ class Detector:
     def totals(self) -> tuple[int, int | None, int | None]:
         return self.counter.totals
 
+    def present_step(self) -> int:
+        """Returns the number of the step under way, or else of the last. Any thread may ask."""
+        counter, stage = self.counter, self.phases.stage
+        if (is_under_way := self.fast_path.is_in_a_step()) is None:
+            has_work = stage.in_forward or (counter.has_new_batch and not counter.has_run_backward)
+            is_under_way = has_work or counter.steps_at_backward == counter.steps
+        return counter.steps + is_under_way
+
     def position(self) -> tuple[int, int]:
         """Returns the training thread's slot, and when it last moved. It is safe on any thread."""
         return self.fast_path.position() or (self.phases.slot, self.phases.moved_ns)
@@ -196,6 +204,7 @@ class Detector:
         if (mistaken := self.phases.backward_began()) and not self.batches.in_mid_pass:
             mistaken.purpose = Purpose.UNKNOWN
         self.in_backward = self.counter.has_run_backward = True
+        self.counter.steps_at_backward = self.counter.steps
         if self.batches.take():
             self.phases.sees_fetches = True
         elif self.batches.has_gone_quiet and not self._names_its_fetch:
@@ -276,6 +285,7 @@ class Detector:
         if ended:
             self.end_step(*self.batches.end_step(), steps + ended - 1)
         elif not self.counter.is_by_hand:
+            self.counter.steps_at_backward = -1
             self.batches.inputs.another_optimizer_updated()
 
     def replay_began(self, holds_backward: bool) -> bool:
@@ -322,7 +332,7 @@ class Detector:
             # What was detected so far was all part of this first step.
             found = found[0] + counter.samples, found[1] + counter.tokens
             self._recount()
-        counter.is_by_hand = True
+        counter.is_by_hand, counter.has_new_batch = True, False
         self.end_step(*counter.given_or_found(samples, tokens, found), count)
 
     def end_step(self, samples: int, tokens: int, count: int = 1) -> None:

@@ -17,6 +17,7 @@ class StepCounter:
         self.has_run_backward = False
         self.has_new_batch = False  # since the last update
         self.updated_in_backward = False
+        self.steps_at_backward = -1  # while that pass awaits the end of its step
         self.updates = Updates()
         self._batches = batches
         self._functional_steps = 0  # those counted while an optimizer stood idle

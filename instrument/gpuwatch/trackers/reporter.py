@@ -127,7 +127,8 @@ class Reporter(Generic[RunT]):
                     self.run.poll()
                     next_poll = time.monotonic() + _POLL_PERIOD_S
                 self._read_frames()
-                if not self.run.merges_figures and (row := self.take_figures()):
+                logs_now = not self.run.merges_figures and self.run.wants_a_row()
+                if logs_now and (row := self.take_figures()):
                     self.run.log(row, self._taken.counts[0])
                 if time.monotonic() >= next_summary:
                     self._summarise()
@@ -144,6 +145,8 @@ class Reporter(Generic[RunT]):
             if not next_poll:
                 self.run.poll()
             self._read_last_frame(self._publisher)
+            if not self.run.merges_figures and self._latest.work.steps > self._taken.work.steps:
+                self.run.log(self._figures(self._latest, self._taken.work), self._latest.counts[0])
             self._summarise()
             self._alert_of_troubles()
 
@@ -158,6 +161,8 @@ class Reporter(Generic[RunT]):
     def _read_last_frame(self, publisher: "Publisher") -> None:
         deadline = time.monotonic() + _LAST_FRAME_TIMEOUT_S
         self._read_frames()
+        if self._latest.counts[0] < self._counts(self._session.detector.totals)[0]:
+            publisher.save(0)  # The script is waiting, so the frame must not wait for its tick.
         while self._latest.counts[0] < self._counts(self._session.detector.totals)[0]:
             if publisher.stopped.is_set() or time.monotonic() >= deadline:
                 return

@@ -18,8 +18,7 @@ class Outcome(NamedTuple):
 
 
 def final_metrics(run: Run) -> dict[str, float]:
-    latest = run.lead.scalars.latest
-    return dict(latest.values) if latest else {}
+    return {name: each.last for name, each in run.metrics().items() if each.last is not None}
 
 
 def is_loss(name: str) -> bool:

@@ -9,6 +9,7 @@ from gpuwatch.records.collectives import Collectives
 from gpuwatch.records.frames import Frame
 from gpuwatch.records.goals import Deadline, Goal, Plan
 from gpuwatch.records.loading import Loading
+from gpuwatch.records.metrics import Metrics
 from gpuwatch.records.modules import Modules
 from gpuwatch.records.profiles import Capture
 from gpuwatch.records.setup import ModelSize, Settings
@@ -17,6 +18,7 @@ from gpuwatch.records.traced_steps import TracedStep
 from gpuwatch.records.trials import Trial, TrialResumed
 from gpuwatch_tui.model import before_training
 from gpuwatch_tui.model.attempts import NOTHING_YET, Ending, RankStream
+from gpuwatch_tui.model.metrics import MetricHistory
 from gpuwatch_tui.model.modules import ModuleTrees
 from gpuwatch_tui.model.profiles import Profile
 from gpuwatch_tui.model.series import Series
@@ -68,7 +70,7 @@ class Process:
         self.unused_gpus: Series[structs.UnusedGpus] = Series()
         self.stacks: Series[structs.Stacks] = Series(limit=64)
         self.standstills = Standstills()
-        self.scalars: Series[structs.Scalars] = Series()
+        self.metrics = MetricHistory()
         self.traced_steps: Series[TracedStep] = Series(limit=32)
         self.loading: Series[Loading] = Series(limit=256)
         self.goals: Series[Goal] = Series()
@@ -126,11 +128,12 @@ class Process:
         """Thins the history of one rank among many. Rank 0 stands for the job, and keeps all."""
         if start.rank and start.world_size > _RANKS_IN_FULL:
             self._thinning = -(-start.world_size // _RANKS_IN_FULL)
-            readings = (self.progress, self.host, self.job, self.allocator, self.scalars)
+            readings = (self.progress, self.host, self.job, self.allocator)
             for series in (*readings, self.lines):
                 self._thinned(series)
             for rare in (self.stacks, self.goals, self.loading, self.unused_gpus, self.steps):
                 rare.thin(self._thinning)
+            self.metrics.thin(self._thinning)
 
     def _thinned(self, series: Series[Any]) -> Series[Any]:
         return series.thin(self._thinning, _RECENT_NS) if self._thinning > 1 else series
@@ -148,9 +151,8 @@ class Process:
                 self._trials.add(record, self.lines)
             case structs.GpuSample():
                 self.gpus[record.index].add(record)
-            case structs.Scalars():
-                earlier = self.scalars.latest.values if self.scalars.latest else {}
-                self.scalars.add(structs.Scalars(record.t_ns, record.step, earlier | record.values))
+            case Metrics() | structs.Scalars():
+                self.metrics.add(record)
             case structs.Site():
                 self.sites[record.id] = record
             case structs.Start():

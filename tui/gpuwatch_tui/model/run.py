@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 from gpuwatch.records.counting import Counting
 from gpuwatch.records.structs import Progress, RunState
 from gpuwatch_tui.model.attempts import Ending, JobStreams, Restart, blame_order
+from gpuwatch_tui.model.metrics import Metric, of_ranks
 from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.profiles import Profile
 from gpuwatch_tui.model.sharing import Sharing, sharing
@@ -236,6 +237,10 @@ class Run:
             "tokens": any(each.tokens_inferred for each in countings) and self.tokens(),
         }
         return tuple(unit for unit, is_marked in marked.items() if is_marked)
+
+    def metrics(self) -> dict[str, Metric]:
+        """Returns the job's metrics by name. Each has its `last`, `min` and `max`."""
+        return of_ranks(process.metrics for process in self.ranks)
 
     def profiles(self) -> list[Profile]:
         """Returns every rank's profiles, oldest first."""

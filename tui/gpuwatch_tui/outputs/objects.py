@@ -16,7 +16,7 @@ from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.series import mean, mean_over_time
 from gpuwatch_tui.model.steps import StepTimes
 from gpuwatch_tui.model.window import Window, mean_time_s
-from gpuwatch_tui.outputs import memory, modules, outlook, phrases, traces, trials
+from gpuwatch_tui.outputs import memory, metrics, modules, outlook, phrases, traces, trials
 
 Object = dict[str, Any]
 
@@ -146,6 +146,7 @@ def report(run: Run, verdict: Verdict) -> Object:
         "lines": [line(each) for each in line_times(verdict.windows)],
         "exposed_s": mean(exposed),
         "trials": [trial._asdict() for trial in trials.figures(run)],
+        "scalars": metrics.as_object(run),
         "restarts": [
             {"steps": restart.steps, "wall_s": restart.t_ns / 1e9, "error": restart.error}
             for restart in run.restarts

@@ -20,6 +20,7 @@ from gpuwatch_tui.outputs import (
     death,
     incidents,
     memory,
+    metrics,
     modules,
     objects,
     outlook,
@@ -52,7 +53,9 @@ def document(run: Run, verdict: Verdict) -> Iterator[Block]:
     for section in (_ending, _findings, _speed, trials.section, _phases, _lines, _ranks):
         yield from section(run, verdict)
     yield from modules.section(run)
-    for section in (incidents.section, memory.section, _profile, _hardware, _set_up):
+    for section in (metrics.section, incidents.section, memory.section):
+        yield from section(run, verdict)
+    for section in (_profile, _hardware, _set_up):
         yield from section(run, verdict)
 
 
@@ -125,7 +128,7 @@ def _speed(run: Run, verdict: Verdict) -> Iterator[Block]:
     elif inferred:
         yield Remark("Counts marked ~ are inferred from what the model is called with.")
     if times is not None:
-        yield report_charts.steps_and_scalars(run, times.p50)
+        yield report_charts.step_times(run, times.p50)
 
 
 def _phases(run: Run, verdict: Verdict) -> Iterator[Block]:

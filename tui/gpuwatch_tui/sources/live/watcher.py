@@ -93,6 +93,12 @@ class Watcher:
         """Returns the present on the clock of `machine`."""
         return self._host.now_ns()
 
+    def open(self, folder: Path) -> Run:
+        """Reads another run as it stands. It blocks, and must be called without the lock."""
+        with contextlib.closing(self._source.follow(folder)) as following:
+            self._source.wait_for(following, lambda _: None)
+        return following.run
+
     def ask(self, request: Request) -> None:
         """Sends a request to each reachable rank of the run on show."""
         self._requests.append((self.folder, request))
