@@ -5,7 +5,7 @@ GPU_PYTHON_VERSION ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.vers
 WHEELS := build/wheels-$(GPU_PYTHON_VERSION)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-system test-versions test-invisible test-cuda gpu-check gpu-wheels test-all lint bench scorecard scorecard-cuda soak
+.PHONY: demo test test-system test-versions test-invisible test-cuda gpu-check gpu-wheels test-all lint bench scorecard scorecard-cuda soak animation
 
 demo: .venv/installed
 	$(BIN)/gpuwatch demo
@@ -76,6 +76,10 @@ bench: .venv/installed
 test-invisible: .venv/installed
 	$(INSTALL) expecttest
 	$(BIN)/python benchmarks/invisibility.py $(TORCH_TESTS)
+
+# The README's picture. It needs the DejaVu Sans Mono font, and a quiet machine.
+animation: .venv/installed
+	$(BIN)/python docs/pictures/animation.py
 
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py

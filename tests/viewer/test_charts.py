@@ -8,7 +8,7 @@ import pytest
 from gpuwatch.records.structs import Scalars
 from gpuwatch_tui import units
 from gpuwatch_tui.model.series import Series
-from gpuwatch_tui.view.components import history
+from gpuwatch_tui.view.components import history, step_chart
 from gpuwatch_tui.view.components.frame_cache import FrameCache
 from gpuwatch_tui.view.render import columns
 from support.recordings import Recording
@@ -26,7 +26,8 @@ def copied(series):
 def charted(stretches, blocks, scalars, end_ns, span_ns):
     grid = columns.Grid.ending(end_ns, span_ns, 23)
     losses = columns.readings([(scalars, end_ns)], "loss", lambda s: s.values["loss"], span_ns, 23)
-    return history.slowest_steps(stretches, grid), history.rates(blocks, False, grid) + losses
+    steps = step_chart.worst_steps(stretches, grid), step_chart.mean_steps(blocks, grid)
+    return steps, history.rates(blocks, False, grid) + losses
 
 
 def test_columns_kept_from_earlier_frames_are_those_of_a_first_frame():

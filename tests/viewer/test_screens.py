@@ -11,6 +11,7 @@ import pyte
 import pytest
 from msgspec.structs import replace
 from rich.cells import cell_len
+from rich.color import ColorSystem
 
 from gpuwatch.records.frames import Frame
 from gpuwatch.records.goals import Goal
@@ -106,7 +107,7 @@ def test_eight_gpus_fit_at_80_by_24_under_the_finding(tmp_path):
     assert "resnet   finished 3m20s" in lines[0]
     assert "▲ Waiting for data 59% of the time, mostly at dataset.py:41 in decode" in lines[1]
     assert "Raise num_workers from 2 to 6: 14 cores are idle. About 2.4× faster." in lines[2]
-    assert "78.4 samples/s   step 100 ms" in screen and "data 59%" in screen
+    assert "step 102 ms   78.4 samples/s   median 100 ms" in screen and "data 59%" in screen
     for index in range(8):
         assert f"  {index}   {30 + index}% " in screen
     assert "CPU 2/16 cores   RAM 8.0/64 GiB" in lines[-2] and "q quit" in lines[-1]
@@ -215,8 +216,8 @@ def test_sending_only_changes_gives_the_same_screen_as_sending_all(tmp_path, nam
 
     sent = []
     for earlier, later in pairwise([[[]] * 24, *shown]):
-        sent.append(changes.between(earlier, later, has_colour=True))
-        assert cells(*sent) == cells(changes.between([[]] * 24, later, has_colour=True))
+        sent.append(changes.between(earlier, later, ColorSystem.STANDARD))
+        assert cells(*sent) == cells(changes.between([[]] * 24, later, ColorSystem.STANDARD))
     assert len(sent[2]) < len(sent[0]) / 4
 
 
@@ -260,7 +261,7 @@ def test_events_list_each_stall_and_pause_with_its_step_length_and_cause(tmp_pat
     rows = [line.split() for line in screen.partition("cause")[2].splitlines()]
     assert rows[1][1:] == ["102", "2", "s", "checkpoint"]
     assert rows[2][1:] == ["101", "300", "ms", "waited", "for", "data"]
-    assert rows[3] == [] and "step time" in screen
+    assert rows[3] == [] and "mean step by phase" in screen
 
 
 def test_enter_shows_the_evidence_and_the_source(tmp_path):
@@ -279,7 +280,7 @@ def test_text_from_the_job_stays_text_and_odd_scalars_are_shown(tmp_path):
     recording.finish("failed", "\x1b]0;title\x07[bold]")
     (screen,) = screens(recording.save(tmp_path), (120, 40), ["1"])
     assert "[red]a?[2J b" in screen and "?]0;title?[bold]" in screen
-    assert "loss nan   [/] inf" in screen
+    assert "loss nan" in screen and "[/] inf" in screen
 
 
 @pytest.mark.parametrize("loss", [-1.7e308, 5e-324, float("nan")])
@@ -372,9 +373,9 @@ def test_wide_characters_keep_a_table_in_line():
             recording.sampled("data", 45, line=line, call="numpy.load")
 
     screen = after(pages_of(recording.train(5, each_step, data=90).finish().run), "1", (100, 40))
-    rows = [line for line in screen.splitlines() if line.rstrip().endswith("  numpy.load")]
+    rows = [line for line in screen.splitlines() if line.rstrip(" │").endswith("  numpy.load")]
     assert len(rows) == 2 and "训练数据.py:1" in "".join(rows)
-    assert len({cell_len(row.rstrip()) for row in rows}) == 1
+    assert len({cell_len(row.rstrip(" │")) for row in rows}) == 1
 
 
 def test_a_long_path_in_a_stack_loses_its_start_and_keeps_its_line():

@@ -6,8 +6,8 @@ from typing import Final, NamedTuple
 class Phase(NamedTuple):
     name: str
     meaning: str  # for the help page
-    terminal_colour: str
-    page_colour: str
+    basic_colour: str  # one of a terminal's 16
+    colour: str  # for dark and light backgrounds alike; one of the 256 that terminals share
     cause: str | None = None  # what an event calls time lost here, where the name will not do
     doing: str | None = None  # what the header says while a job is in it
     is_pause: bool = False  # it interrupts training, and keeps all that happens inside it
@@ -19,31 +19,31 @@ DECLARED: Final = (
         "startup",
         "from watch() until training begins",
         "bright_black",
-        "#5d6670",
+        "#6c6c6c",
         is_slow_by_nature=True,
     ),
     Phase(
         "data",
         "time that training waited for a batch; loading that is hidden does not count",
         "yellow",
-        "#e5b422",
+        "#d7af00",
         cause="waited for data",
     ),
     Phase(
         "transfer",
         "large copies between host and GPU, during which no kernel ran",
-        "bright_white",
-        "#d9663f",
+        "white",
+        "#875f5f",
     ),
-    Phase("forward", "the model and the loss", "blue", "#3f7fe0"),
-    Phase("backward", "working out the gradients", "cyan", "#35bccb"),
-    Phase("optimizer", "updating the weights", "green", "#3fa45b"),
-    Phase("communication", "waiting for other ranks", "bright_magenta", "#e670b8"),
+    Phase("forward", "the model and the loss", "blue", "#005fff"),
+    Phase("backward", "working out the gradients", "cyan", "#00afff"),
+    Phase("optimizer", "updating the weights", "green", "#5faf5f"),
+    Phase("communication", "waiting for other ranks", "bright_magenta", "#d75faf"),
     Phase(
         "eval",
         "running the model without training it",
         "magenta",
-        "#9a62d6",
+        "#af00af",
         cause="validation",
         doing="validating",
         is_pause=True,
@@ -52,8 +52,8 @@ DECLARED: Final = (
     Phase(
         "checkpoint",
         "saving a checkpoint",
-        "bright_blue",
-        "#94b4f5",
+        "default",
+        "#d75f00",
         doing="saving a checkpoint",
         is_pause=True,
         is_slow_by_nature=True,
@@ -62,20 +62,20 @@ DECLARED: Final = (
         "compile",
         "torch.compile at work",
         "bright_cyan",
-        "#1c7d80",
+        "#005faf",
         cause="compilation",
         doing="compiling",
         is_pause=True,
         is_slow_by_nature=True,
     ),
     Phase(
-        "gc", "Python's garbage collector", "bright_yellow", "#a9793d", cause="garbage collection"
+        "gc", "Python's garbage collector", "bright_yellow", "#5f5f00", cause="garbage collection"
     ),
     Phase(
         "profiling",
         "the steps of a profiler's capture",
         "bright_black",
-        "#5d6670",
+        "#6c6c6c",
         doing="profiling",
         is_pause=True,
     ),
@@ -83,16 +83,17 @@ DECLARED: Final = (
         "other",
         "the script's own code between the other phases",
         "bright_black",
-        "#8b949e",
+        "#808080",
         cause="code between steps",
     ),
     Phase(
         "rollout",
         "acting and stepping an environment, in reinforcement learning",
         "bright_green",
-        "#8fc93a",
+        "#87af87",
     ),
 )
+SCRIPTS_OWN: Final = Phase("", "a span that the script has named", "bright_blue", "#5f5f87")
 BY_NAME: Final = {phase.name: phase for phase in DECLARED}
 PHASES: Final = tuple(BY_NAME)
 PAUSES: Final = tuple(phase.name for phase in DECLARED if phase.is_pause)

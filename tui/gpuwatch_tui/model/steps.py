@@ -30,7 +30,6 @@ class Stretch(NamedTuple):
     samples: int
     tokens: int
     worst_ns: int
-    worst_phase: str  # where the slowest step spent most
 
 
 class Block(NamedTuple):
@@ -52,15 +51,13 @@ class StepTimes(NamedTuple):
 
 
 def _merge_stretches(earlier: Stretch, later: Stretch) -> Stretch:
-    worst = later if later.worst_ns > earlier.worst_ns else earlier
     return Stretch(
         later.t_ns,
         earlier.duration_ns + later.duration_ns,
         earlier.steps + later.steps,
         earlier.samples + later.samples,
         earlier.tokens + later.tokens,
-        worst.worst_ns,
-        worst.worst_phase,
+        max(earlier.worst_ns, later.worst_ns),
     )
 
 
@@ -131,7 +128,7 @@ class StepHistory:
     def _forget_steps(self) -> None:
         self.stretches = Series(_merge_stretches, limit=16_384).thin(self._thinning)
         self.blocks = Series(merge_blocks, limit=512).thin(self._thinning)
-        self.whole = Stretch(0, 0, 0, 0, 0, 0, "other")
+        self.whole = Stretch(0, 0, 0, 0, 0, 0)
         self.usual_ns: float | None = None
         self.work_and_wait = WorkAndWait()
         self.unevenness: Counter[str] = Counter()  # each phase's changes from step to step
@@ -185,10 +182,7 @@ class StepHistory:
             if duration_ns <= 0:
                 continue  # nothing showed where this first step began
             each_ns = duration_ns // count
-            worst_phase = names[row.index(max(row))]
-            self._add_stretch(
-                Stretch(t_ns, duration_ns, count, samples, tokens, each_ns, worst_phase)
-            )
+            self._add_stretch(Stretch(t_ns, duration_ns, count, samples, tokens, each_ns))
             if self._thinning == 1:
                 self._percentiles.add(each_ns, count * weight)
                 self.has_groups |= count > 1
@@ -226,8 +220,7 @@ class StepHistory:
         t_ns, step = record.start_ns + duration_ns, record.first_step - 1 + count
         samples, tokens = sum(record.samples), sum(record.tokens)
         totals = dict(zip(times, map(sum, times.values()), strict=True))
-        phase = max(totals, key=totals.__getitem__)
-        self._add_stretch(Stretch(t_ns, duration_ns, count, samples, tokens, worst_ns, phase))
+        self._add_stretch(Stretch(t_ns, duration_ns, count, samples, tokens, worst_ns))
         self._keep(Block(t_ns, step, count, tokens or samples, _added(totals, ())))
         if waits := times.get("communication"):
             self.work_and_wait.extend(record.first_step, durations, waits)
@@ -246,10 +239,7 @@ class StepHistory:
             return
         if self.training_began_ns is None:
             self.training_began_ns, self.first_compile_ns = record.start_ns, time_ns["compile"]
-        phase = max(time_ns, key=time_ns.__getitem__)
-        self._add_stretch(
-            Stretch(t_ns, duration_ns, count, samples, tokens, duration_ns // count, phase)
-        )
+        self._add_stretch(Stretch(t_ns, duration_ns, count, samples, tokens, duration_ns // count))
         last_step = record.first_step - 1 + count
         self.blocks.add(Block(t_ns, last_step, count, tokens or samples, time_ns))
         self._unread_steps += count

@@ -3,12 +3,15 @@
 import re
 
 from rich.cells import cell_len
+from rich.color import ColorSystem
+from rich.console import COLOR_SYSTEMS
 from rich.segment import Segment
 from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
 from gpuwatch_tui.outputs.printing import ASCII
+from gpuwatch_tui.view.components import colours
 from gpuwatch_tui.view.render import changes
 from gpuwatch_tui.view.render.text import TARGET, Line
 
@@ -22,6 +25,13 @@ class Canvas(Widget):
         self._with_targets: list[Line] = []
         self._unicode = unicode
         self._shown_size = Size()
+        self._colours: ColorSystem | None = None
+
+    def on_mount(self) -> None:
+        system = COLOR_SYSTEMS.get(self.app.console.color_system or "")
+        self._colours = None if self.app.no_color else system
+        has_many = self._colours in (ColorSystem.EIGHT_BIT, ColorSystem.TRUECOLOR)
+        colours.choose_palette(has_many and self._unicode)
 
     def show(self, lines: list[Line]) -> str:
         """Takes lines as wide as the widget, and returns what to write to the terminal. Textual
@@ -33,7 +43,7 @@ class Canvas(Widget):
             for y, line in enumerate(lines)
         ]
         if len(earlier) == len(lines) and self.size == self._shown_size:
-            return changes.between(earlier, self.lines, has_colour=not self.app.no_color)
+            return changes.between(earlier, self.lines, self._colours)
         self._shown_size = self.size
         self.refresh()
         return ""

@@ -129,6 +129,7 @@ class Navigation:
             frame.first_ns, frame.last_ns = hosts[0].t_ns if hosts else now_ns, now_ns
         else:
             frame.last_ns, frame.is_live = run.t_ns, run.state == "running"
+            frame.training_ns = run.lead.steps.training_began_ns
             if frame.cursor_ns is not None:
                 if self._past is None or self._past[0] != frame.cursor_ns:
                     self._past = (frame.cursor_ns, judge_recent(run, frame.cursor_ns))

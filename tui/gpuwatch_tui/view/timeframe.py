@@ -11,13 +11,17 @@ _SPANS: Final = (
     *(n * _MINUTE for n in (1, 2, 5, 10, 30)),
     *(n * _HOUR for n in (1, 3, 6, 12, 24, 72, 168, 720, 2160)),
 )
-_LIVE_SPANS: Final = (10 * _SECOND, 30 * _SECOND, _MINUTE, 2 * _MINUTE)
+# A young run's span grows in small stages. Each stage moves every column, so there are not many.
+_LIVE_SPANS: Final = tuple(
+    n * _SECOND for n in (1, 2, 3, 4, 6, 8, 10, 12, 15, 20, 25, 30, 40, 50, 60, 75, 90, 105, 120)
+)
 
 
 @dataclass
 class Timeframe:
     first_ns: int = 0
     last_ns: int = 0
+    training_ns: int | None = None  # when the first step began
     is_live: bool = True
     cursor_ns: int | None = None  # None follows the present
     chosen_span_ns: int | None = None
@@ -34,9 +38,10 @@ class Timeframe:
     def span_ns(self) -> int:
         if self.chosen_span_ns is not None:
             return self.chosen_span_ns
+        busy_ns = max(_SECOND // 10, self.last_ns - (self.training_ns or self.first_ns))
         if not self.is_live:
-            return self._length_ns
-        return next((span for span in _LIVE_SPANS if span >= self._length_ns), _LIVE_SPANS[-1])
+            return busy_ns
+        return max((span for span in _LIVE_SPANS if span <= busy_ns), default=_LIVE_SPANS[0])
 
     def press(self, key: str) -> bool:
         """Moves in time or zooms, and returns whether the key was one for that."""
@@ -55,7 +60,9 @@ class Timeframe:
             case "a":
                 self.cursor_ns = None
                 fitting = (span for span in _SPANS if span >= self._length_ns)
-                self.chosen_span_ns = next(fitting, self._length_ns) if self.is_live else None
+                self.chosen_span_ns = (
+                    next(fitting, self._length_ns) if self.is_live else self._length_ns
+                )
             case _:
                 return False
         return True

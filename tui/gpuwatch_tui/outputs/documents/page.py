@@ -40,7 +40,7 @@ def write(name: str, title: str, subtitle: str, document: Iterable[blocks.Block]
     page = _PAGE.format(
         title=escaped(title),
         subtitle=escaped(subtitle),
-        phase_colours="".join(f".{p.name} {{ --colour: {p.page_colour}; }}" for p in DECLARED),
+        phase_colours="".join(f".{p.name} {{ --colour: {p.colour}; }}" for p in DECLARED),
         style=resources.files(__package__).joinpath("page.css").read_text("utf-8"),
         body="\n".join(map(_html, document)),
         version=__version__,

@@ -17,6 +17,7 @@ from gpuwatch_tui.view.render.layout import justified, paragraph, spaced, to_hei
 from gpuwatch_tui.view.render.text import FAINT, GOOD, STRONG, TROUBLE, WARNING, Line, clickable
 
 _STALE_S = 2.5
+_ROOM_FOR_KEYS = 96
 _STARTING = "Pace and findings follow the first step."
 
 
@@ -65,8 +66,19 @@ def headline(scene: Scene, width: int, height: int) -> list[Line]:
         lines = _no_job(scene, width)
     else:
         found = _diagnosis(scene, scene.run, scene.verdict, width, height)
+        if width < _ROOM_FOR_KEYS and (scene.verdict.findings or scene.error):
+            _offer_details(found[:height], width)
         lines = [clickable(line, "enter") for line in found]
     return to_height(lines, max(2, min(height, len(lines))))
+
+
+def _offer_details(lines: list[Line], width: int) -> None:
+    """A narrow footer has room only for the pages, so the key goes on a line that has room."""
+    hint: Line = [("  enter", STRONG), (" why", FAINT)]
+    for line in reversed(lines):
+        if width_of(line) + width_of(hint) <= width:
+            line[:] = justified(line, hint, width)
+            return
 
 
 def above_table(scene: Scene, width: int, height: int) -> list[Line]:

@@ -9,9 +9,21 @@ GPU: Final = "green"
 MEMORY: Final = "magenta"
 METRIC: Final = "blue"
 OTHER_RUN: Final = "yellow"
-_SCRIPTS_OWN_PHASE: Final = "white"
+
+_has_palette = False
+
+
+def choose_palette(is_wanted: bool) -> None:
+    """With 256 colours or more, phases have colours of our own choosing. Otherwise they have the
+    terminal's 16, which are too few to tell them apart without textures."""
+    global _has_palette
+    _has_palette = is_wanted
+
+
+def has_palette() -> bool:
+    return _has_palette
 
 
 def of_phase(name: str) -> str:
-    phase = phases.BY_NAME.get(name)
-    return _SCRIPTS_OWN_PHASE if phase is None else phase.terminal_colour
+    phase = phases.BY_NAME.get(name, phases.SCRIPTS_OWN)
+    return phase.colour if _has_palette else phase.basic_colour

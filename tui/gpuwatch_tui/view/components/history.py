@@ -1,29 +1,27 @@
-"""Charts over time: of a job's steps, throughput and loss, and of its GPUs and host."""
+"""Charts over time: of a job's throughput and loss, and of its GPUs and host."""
 
 import math
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Final, NamedTuple, TypeVar
 
-from gpuwatch.records.goals import IDLE
 from gpuwatch.records.metrics import NS_IN_MS
 from gpuwatch_tui import units
 from gpuwatch_tui.model.metrics import Metric
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.series import Series
-from gpuwatch_tui.model.steps import Block, Stretch
+from gpuwatch_tui.model.steps import Block
 from gpuwatch_tui.outputs.counts import marked
-from gpuwatch_tui.view.components import colours
+from gpuwatch_tui.view.components import colours, pace
 from gpuwatch_tui.view.components.scene import GpuTrack, Scene
 from gpuwatch_tui.view.render import charts, columns, lines
 from gpuwatch_tui.view.render.columns import Grid
-from gpuwatch_tui.view.render.text import FAINT, TROUBLE, Line
+from gpuwatch_tui.view.render.text import FAINT, STRONG, Line
 
 T = TypeVar("T")
-Slowest = tuple[int, str]  # a step's time, or 0, and its longest phase
 
-_TALLEST_IN_MEDIANS: Final = 5
 _MOST_CHARTED: Final = 16  # ranks, or GPUs
+_MARGIN: Final = 0.1  # around a level, so that a wobble of one degree looks small
 _FEWEST_CORES: Final = 4
 
 
@@ -34,13 +32,26 @@ class Plot(NamedTuple):
     colour: str
     label: Callable[[float], str] = units.compact
     top: float | None = None
+    is_level: bool = (
+        False  # Zero says nothing of it, so it is a line, and is not filled from there.
+    )
 
     def draw(self, values: list[float | None], ends: tuple[str, str], height: int) -> list[Line]:
+        if self.is_level:
+            return [[(self.title, FAINT)], *self._line(values, ends, height - 2)]
         top = self.top
         if top is None:
             top = charts.round_up(max(filter(None, values), default=1))
         rows = charts.chart(values, self.colour, ends, height - 2, self.label, top)
         return [[(self.title, FAINT)], *rows]
+
+    def _line(self, values: list[float | None], ends: tuple[str, str], height: int) -> list[Line]:
+        known = [(at, value) for at, value in enumerate(values) if value is not None]
+        trace = lines.Trace([at for at, _ in known], [value for _, value in known], self.colour)
+        low, high = min(trace.ys, default=0), max(trace.ys, default=1)
+        scale = charts.round_range((1 - _MARGIN) * low, (1 + _MARGIN) * high)
+        axes = lines.Axes(0, len(values) - 1, ends, self.label, scale=scale)
+        return lines.chart([trace], axes, len(values) + charts.AXIS_WIDTH, height)
 
 
 UTILISATION: Final = Plot("utilisation", colours.GPU, "{:.0f}%".format, 100)
@@ -53,30 +64,6 @@ def _count(width: int) -> int:
 def _some(many: Sequence[T]) -> Sequence[T]:
     """Picks evenly as many as a frame has time to chart."""
     return many[:: math.ceil(len(many) / _MOST_CHARTED)]
-
-
-def step_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
-    """Charts the slowest step in each column, in the colour of that step's longest phase."""
-    grid = Grid.ending(scene.end_ns, scene.span_ns, _count(width))
-    history, now = run.lead.steps, run.lead.progress.latest
-    slowest = slowest_steps(history.stretches, grid)
-    last, usual_ns = history.stretches.latest, history.usual_ns or 0
-    if last is not None and now is not None and scene.state != "finished":
-        # A stall shows while it is still going on.
-        since_ns = max(last.t_ns, history.events.profiled_until_ns)
-        late_ns = 0 if now.activity in ("profiling", IDLE) else now.t_ns - since_ns
-        if late_ns > 2 * usual_ns and (late_ns > 1e9 or not now.device_timed):
-            doing = now.activity if scene.hang is None else ""
-            _add_step(slowest, grid, since_ns, now.t_ns, (late_ns, doing))
-    times_s = [step_ns / 1e9 or None for step_ns, _ in slowest]
-    known = sorted(set(filter(None, times_s))) or [1.0]
-    # A low chart has no room for both the usual step and the stalls.
-    medians = min(_TALLEST_IN_MEDIANS, max(2, height // 2))
-    usual_s = max(usual_ns / 1e9, known[(len(known) - 1) // 2])
-    top = charts.round_up(min(known[-1], medians * usual_s))
-    colour_of = {p: colours.of_phase(p) if p else colours.STUCK for p in {p for _, p in slowest}}
-    styles, ends = [colour_of[phase] for _, phase in slowest], scene.axis_ends()
-    return charts.chart(times_s, styles, ends, height, units.duration, top, title="step time")
 
 
 def throughput_chart(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
@@ -99,9 +86,7 @@ def metric_chart(scene: Scene, metric: Metric, width: int, height: int) -> list[
     trace = lines.Trace(metric.times_ms, metric.values, colours.METRIC)
     last_ms, span_ms = scene.end_ns / NS_IN_MS, scene.span_ns / NS_IN_MS
     axes = lines.Axes(last_ms - span_ms, last_ms, scene.axis_ends(), units.compact)
-    title: Line = [(metric.name, FAINT)]
-    if not math.isfinite(now := metric.at(scene.end_ns) or 0):
-        title.append((f" is {now}", TROUBLE))
+    title = pace.latest(scene, metric, STRONG) or [(metric.name, FAINT)]
     return [title, *lines.chart([trace], axes, width, height - 2)]
 
 
@@ -131,27 +116,6 @@ def cpu_chart(scene: Scene, width: int, height: int) -> list[Line]:
     if host := scene.host:
         title, top = f"{title}, of {host.cores:g}", min(top, host.cores)
     return Plot(title, "cyan", top=top).draw(values, scene.axis_ends(of_machine=True), height)
-
-
-def slowest_steps(stretches: Series[Stretch], whole: Grid) -> list[Slowest]:
-    def fill(grid: Grid) -> list[Slowest]:
-        found = [(0, "")] * grid.size
-        for stretch in grid.items(stretches):
-            step = stretch.worst_ns, stretch.worst_phase
-            _add_step(found, grid, stretch.t_ns - stretch.duration_ns, stretch.t_ns, step)
-        return found
-
-    return columns.cached(stretches, "slowest", whole, fill)
-
-
-def _add_step(found: list[Slowest], grid: Grid, began_ns: int, end_ns: int, step: Slowest) -> None:
-    if began_ns < grid.end_ns:
-        last = min(grid.size - 1, end_ns // grid.column_ns - grid.first)
-        # A step shares its first column with the one before, and leaves it to that one.
-        first = min(last, began_ns // grid.column_ns - grid.first + 1)
-        for column in range(max(0, first), last + 1):
-            if step > found[column]:
-                found[column] = step
 
 
 def rates(blocks: Series[Block], of_steps: bool, whole: Grid) -> list[float | None]:

@@ -24,19 +24,23 @@ TERMS: Final = {
 }
 _ROOM_FOR_ALL: Final = 100  # columns
 _SHORTEST_BAR: Final = 5
+_LONGEST_BAR: Final = 48
 _GAP: Final = 3
 
 
-def line(scene: Scene, run: Run, verdict: Verdict, width: int) -> list[Line]:
-    """Returns one line, or none if neither the job's length nor its arithmetic is known."""
+def of(scene: Scene, run: Run, verdict: Verdict, width: int) -> tuple[list[Line], list[Line]]:
+    """Returns a line of progress, or none if the job's length is unknown. The rate of arithmetic is
+    then no part of it, and is returned second, to stand beside the other rates."""
     ahead = headway(run, scene.end_ns if scene.paused else None)
     rate = _flops(verdict, weakref.ref(run), scene.is_whole_run)
     progress, arithmetic = _progress(ahead, scene.hang is not None), _arithmetic(rate, width)
+    if not progress:
+        return [], arithmetic
     share = (ahead.steps_done or 0) / ahead.total_steps if ahead.total_steps else ahead.epoch_share
     room = width - width_of(spaced([*progress, *arithmetic], width)) - _GAP
-    if progress and share is not None and room >= _SHORTEST_BAR:
-        progress.append(charts.bar(share, room, GOOD))
-    return [spaced([*progress, *arithmetic], width)] if progress or arithmetic else []
+    if share is not None and room >= _SHORTEST_BAR:
+        progress.append(charts.bar(share, min(room, _LONGEST_BAR), GOOD))
+    return [spaced([*progress, *arithmetic], width)], []
 
 
 def _progress(ahead: Headway, is_stuck: bool) -> list[Line]:

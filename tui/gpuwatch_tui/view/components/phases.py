@@ -16,10 +16,11 @@ from gpuwatch_tui.outputs.costly_lines import CostlyLine
 from gpuwatch_tui.view.components import colours
 from gpuwatch_tui.view.components.frame_cache import per_verdict
 from gpuwatch_tui.view.render.layout import flowed
+from gpuwatch_tui.view.render.stacks import Fill
 from gpuwatch_tui.view.render.table import Column, FigureColumn, table
 from gpuwatch_tui.view.render.text import FAINT, STRONG, Line
 
-# Neighbours differ in texture too, for terminals and eyes without colour.
+# With few colours or none, neighbours differ in texture.
 _TEXTURES: Final = "█▓▒░"
 
 
@@ -40,23 +41,26 @@ def job_shares(verdict: Verdict) -> dict[str, float]:
 @per_verdict
 def job_phases(verdict: Verdict, width: int, most_lines: int) -> list[Line]:
     sampled = any(window.last.data_sampled for window in verdict.windows)
-    return phase_bar(job_shares(verdict), width, most_lines, sampled=sampled)
+    return phase_bar(verdict, job_shares(verdict), width, most_lines, sampled)
+
+
+def fills(verdict: Verdict | None, more: Iterable[str] = ()) -> dict[str, Fill]:
+    """Returns how each of the job's phases is drawn, in order, and then each of `more`."""
+    phases = dict.fromkeys([*(job_shares(verdict) if verdict else ()), *more])
+    textures = cycle(_TEXTURES[0] if colours.has_palette() else _TEXTURES)
+    return {phase: Fill(next(textures), colours.of_phase(phase)) for phase in phases}
 
 
 def phase_bar(
-    shares: dict[str, float],
-    width: int,
-    most_lines: int,
-    like: Iterable[str] = (),
-    sampled: bool = False,
+    verdict: Verdict, shares: dict[str, float], width: int, most_lines: int, sampled: bool = False
 ) -> list[Line]:
-    """Draws a bar and its legend. `like` has the phases of a bar whose textures it shares."""
-    textures = dict(zip(dict.fromkeys([*like, *shares]), cycle(_TEXTURES)))
+    """Draws a bar and its legend, for the whole job or for one of its ranks."""
+    drawn_as = fills(verdict, shares)
     bar: Line = []
     legend: dict[str, Line] = {}
     so_far = 0.0
     for phase, share in shares.items():
-        texture, colour = textures[phase], colours.of_phase(phase)
+        texture, colour = drawn_as[phase]
         end = round(width * (so_far + share) / sum(shares.values()))
         bar.append((texture * (end - round(width * so_far / sum(shares.values()))), colour))
         so_far += share

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from functools import partial
 from typing import ClassVar, Final
 
 from rich.cells import cell_len
@@ -12,14 +13,16 @@ from gpuwatch_tui import units
 from gpuwatch_tui.model import machine
 from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.outputs import memory
-from gpuwatch_tui.view.components import colours, hardware, history, processes
+from gpuwatch_tui.view.components import colours, hardware, history, panels, processes
 from gpuwatch_tui.view.components.history import Plot
 from gpuwatch_tui.view.components.scene import GpuTrack, Scene
 from gpuwatch_tui.view.pages.base import Movement, Page
-from gpuwatch_tui.view.render.layout import blank_if, flowed, panel_width, paragraph, side_by_side
+from gpuwatch_tui.view.render import frames
+from gpuwatch_tui.view.render.layout import blank_if, flowed, paragraph
 from gpuwatch_tui.view.render.text import FAINT, STRONG, TROUBLE, WARNING, Line, clickable, labelled
 
 _SHORTEST_CHART = 4
+_ROWS_WITHOUT_FRAMES = 20
 _SELECTOR = "↑↓ "
 _TERMS: Final = {
     "utilisation": "the share of time in which any kernel ran. It does not say how full the GPU "
@@ -64,11 +67,15 @@ class GpusPage(Page):
             top = [[], *reason, [], hardware.host_line(scene, width)]
             top += [*(_job_memory(scene, scene.run.lead, width) if scene.run else ()), []]
             if (spare := height - len(top)) >= _SHORTEST_CHART:
-                top += history.cpu_chart(scene, width, spare)
+                top += panels.in_a_row([partial(history.cpu_chart, scene)], width, spare)
             return top
         track, is_tall = scene.gpus[self.position], height >= 16
         top = [*_selector(scene, self.position, width, 2 if is_tall else 1), *blank_if(is_tall)]
-        top += _details(scene, track, width)
+        if panels.has_room_for_frames(width, height - _ROWS_WITHOUT_FRAMES):
+            title, *details = _details(scene, track, width - frames.EXTRA_WIDTH)
+            top[-1:] = frames.framed(title, details, width)
+        else:
+            top += _details(scene, track, width)
         spare = height - len(top)
         found = processes.rows(scene, first=track)
         room = min(spare // 2, spare - _SHORTEST_CHART - 2) if spare > 8 else spare - 1
@@ -115,6 +122,13 @@ def _details(scene: Scene, track: GpuTrack, width: int) -> list[Line]:
         lines += flowed(group, width)
     if track.user is not None:
         lines += _job_memory(scene, track.user.process, width)
+    elif (
+        scene.is_whole_run and scene.run is not None and (fullest := memory.fullest(scene.run)).gpus
+    ):
+        lines += [
+            [("The job, when it was last measured:", FAINT)],
+            *_job_memory(scene, fullest, width),
+        ]
     if sample.card_uuid is not None:
         lines += paragraph("Power, heat, clock and ECC errors are the whole card's.", width, FAINT)
     if sample.memory_shared and machine.is_amd(sample):
@@ -220,17 +234,19 @@ def _history(scene: Scene, track: GpuTrack, width: int, height: int) -> list[Lin
         ("utilization_pct", history.UTILISATION),
         ("memory_used_bytes", Plot("memory", colours.MEMORY, units.size, total_bytes)),
         ("power_w", Plot("power", "yellow", "{:.0f} W".format, sample.power_limit_w or None)),
-        ("temperature_c", Plot("temperature", "cyan", "{:.0f}°C".format, 100)),
+        ("temperature_c", Plot("temperature", "cyan", "{:.0f}°C".format, is_level=True)),
         ("sm_active_pct", history.UTILISATION._replace(title="SM activity")),
-        ("sm_clock_mhz", Plot("clock, MHz", "blue", units.number, sample.sm_clock_max_mhz or None)),
+        ("sm_clock_mhz", Plot("clock, MHz", "blue", units.number, is_level=True)),
     ]
     across = 3 if width >= 150 else 2 if width >= 60 else 1
     fitting = height // (_SHORTEST_CHART + 2) or height // (_SHORTEST_CHART + 1)
     rows = min(len(plots) // across, fitting)
     lines: list[Line] = []
     for row in range(max(0, rows)):
-        size = (panel_width(across, width), (height + row) // rows - 1)
-        shown = plots[row * across :][:across]
-        charts = [history.gpu_chart(scene, [track], *plot, *size) for plot in shown]
-        lines += [[], *side_by_side(charts, width)]
+        room, shown = (height + row) // rows, plots[row * across :][:across]
+        charts: list[panels.Panel] = [
+            partial(history.gpu_chart, scene, [track], *plot) for plot in shown
+        ]
+        gap = blank_if(not panels.has_room_for_frames(width, room))
+        lines += [*gap, *panels.in_a_row(charts, width, room - len(gap))]
     return lines

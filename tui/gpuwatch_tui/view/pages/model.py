@@ -240,10 +240,10 @@ def _figure_columns(trees: ModuleTrees, width: int) -> list[Column[TimedModule]]
 
 
 def _bar(trees: ModuleTrees, module: TimedModule, width: int) -> Line:
-    """Draws its forward share and then its backward share, which differ in texture too."""
+    """Draws its forward share and then its backward share."""
     forward = round(width * modules.share(trees, module.total_forward_s))
     backward = round(width * modules.share(trees, module.total_s)) - forward
     return [
-        ("━" * forward, colours.of_phase("forward")),
-        ("═" * backward, colours.of_phase("backward")),
+        ("█" * forward, colours.of_phase("forward")),
+        (("█" if colours.has_palette() else "▒") * backward, colours.of_phase("backward")),
     ]

@@ -102,9 +102,8 @@ def _slowest_first(verdict: Verdict) -> list[Window]:
 def _phase_bars(verdict: Verdict, windows: list[Window], width: int, is_roomy: bool) -> list[Line]:
     """Draws each rank's phases. Where one works and another waits, their bars do not line up."""
     lines: list[Line] = [[("Where each rank's time goes", FAINT)]]
-    like = phases.job_shares(verdict)
     for window in windows:
-        bar, *_ = phases.phase_bar(phases.phase_shares([window]), width - _LABEL_WIDTH, 1, like)
+        bar, *_ = phases.phase_bar(verdict, phases.phase_shares([window]), width - _LABEL_WIDTH, 1)
         lines += [[(f"{window.process.rank:>4}  ", STRONG), *bar], *blank_if(is_roomy)]
     legend = phases.job_phases(verdict, width - _LABEL_WIDTH, 1)[1:]
     return [*lines, *([(" " * _LABEL_WIDTH, ""), *line] for line in legend)]

@@ -15,7 +15,7 @@ from gpuwatch_tui.view.render.text import Line
 _LONGEST_RESENT: Final = 3  # A jump over more cells than this is shorter than they are.
 
 
-def between(earlier: list[Line], later: list[Line], has_colour: bool) -> str:
+def between(earlier: list[Line], later: list[Line], colours: ColorSystem | None) -> str:
     parts: list[str] = []
     current = ""
     for y, (old, new) in enumerate(zip(earlier, later, strict=True), 1):
@@ -30,7 +30,7 @@ def between(earlier: list[Line], later: list[Line], has_colour: bool) -> str:
             while at <= x:
                 character, style = characters[at], styles[at]
                 if style != current and _shows(character, style + current):
-                    parts.append(_escape(current := style, has_colour))
+                    parts.append(_escape(current := style, colours))
                 parts.append(character)
                 at += 1
     return "".join(parts) + ("\x1b[m" if current else "")
@@ -38,7 +38,7 @@ def between(earlier: list[Line], later: list[Line], has_colour: bool) -> str:
 
 def _shows(character: str, style: str) -> bool:
     """Whether a style can be seen on this character. Most cannot on a space."""
-    return character != " " or "reverse" in style or "underline" in style
+    return character != " " or "reverse" in style or "underline" in style or " on " in style
 
 
 @functools.cache
@@ -79,7 +79,7 @@ def _to_send(old: Line, characters: str, styles: list[str]) -> Sequence[int]:
 
 
 @functools.cache
-def _escape(style: str, has_colour: bool) -> str:
-    shown = parsed(style) if has_colour else parsed(style).without_color
-    opening = shown.render("|", color_system=ColorSystem.STANDARD).partition("|")[0]
+def _escape(style: str, colours: ColorSystem | None) -> str:
+    shown = parsed(style) if colours else parsed(style).without_color
+    opening = shown.render("|", color_system=colours or ColorSystem.STANDARD).partition("|")[0]
     return opening.replace("[", "[0;") or "\x1b[m"

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import groupby
 from typing import Final
 
 from rich.cells import cell_len
 
-from gpuwatch_tui.view.render.text import FAINT, Line
+from gpuwatch_tui.view.render.text import FAINT, Line, Span
 
 AXIS_WIDTH: Final = 9
 _LEVELS: Final = " ▁▂▃▄▅▆▇█"
@@ -34,9 +33,9 @@ def sparkline(percents: Sequence[float | None]) -> str:
 
 
 def bar(share: float, width: int, colour: str) -> Line:
-    whole, half = divmod(round(2 * width * min(1.0, max(0.0, share))), 2)
-    filled = "━" * whole + ("╸" if half else "")
-    return [(filled, colour), ("─" * (width - whole - half), "bright_black")]
+    whole, eighths = divmod(round(8 * width * min(1.0, max(0.0, share))), 8)
+    filled = "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+    return [(filled, colour), ("·" * (width - len(filled)), FAINT)]
 
 
 def round_up(value: float) -> float:
@@ -61,36 +60,52 @@ def round_range(least: float, most: float) -> tuple[float, float]:
 
 def chart(
     values: Sequence[float | None],
-    colours: Sequence[str] | str,
+    colour: str,
     ends: tuple[str, str],
     height: int,
     label: Callable[[float], str],
     top: float,
-    title: str = "",
 ) -> list[Line]:
-    """Draws `height` rows, and an axis labelled with `ends`. A value above `top` gets a mark."""
+    """Draws `height` rows that are filled from zero. A value above `top` gets a mark."""
     # As characters, the heights can be turned into each row by one quick `translate`.
     heights = "".join(map(chr, _heights(values, top, 8 * height)))
-    runs = [(colours, slice(None))] if isinstance(colours, str) else _runs(colours)
-    lines = []
+    rows: list[Line] = []
     for row in range(height):
         by_level = " " * 8 * (height - 1 - row) + _LEVELS + ("█" * (8 * row + 1) if row else "▲")
-        cells = heights.translate(by_level)
-        has_label = row == 0 or (height >= 5 and row == height // 2)
-        tick = label(top if row == 0 else top / 2) if has_label else ""
-        line: Line = [(f"{tick:>{AXIS_WIDTH - 2}} {'┤' if has_label else '│'}", FAINT)]
-        lines.append(line + [(cells[part], colour) for colour, part in runs])
+        rows.append([(heights.translate(by_level), colour)])
+    return with_axes(rows, len(values), ends, label, top)
+
+
+def with_axes(
+    rows: list[Line],
+    across: int,
+    ends: tuple[str, str],
+    label: Callable[[float], str],
+    top: float,
+    title: str = "",
+) -> list[Line]:
+    """Adds a scale from zero to `top`, and an axis below that is labelled with `ends`."""
+    ticks = {0: label(top)}
+    if len(rows) >= 5:
+        ticks[len(rows) // 2] = label(top / 2)
+    lines = [[tick(ticks.get(number)), *row] for number, row in enumerate(rows)]
+    return [*lines, axis("0", across, ends, title)]
+
+
+def tick(text: str | None) -> Span:
+    return f"{_gutter(text or '')}{'│' if text is None else '┤'}", FAINT
+
+
+def axis(bottom: str, across: int, ends: tuple[str, str], title: str = "") -> Line:
     left, right = ends
-    room = max(0, len(values) - cell_len(left + right) - 3)
+    room = max(0, across - cell_len(left + right) - 3)
     title = f" {title} " if 0 < cell_len(title) < room - 4 else ""
-    axis = f" {left} {title:─^{room}} {right}"
-    return [*lines, [(f"{0:>{AXIS_WIDTH - 2}} ┴{axis}", FAINT)]]
+    return [(f"{_gutter(bottom)}┴ {left} {title:─^{room}} {right}", FAINT)]
 
 
-def _runs(colours: Sequence[str]) -> list[tuple[str, slice]]:
-    """Returns each colour with the neighbouring columns that have it."""
-    runs, end = [], 0
-    for colour, run in groupby(colours):
-        start, end = end, end + len(list(run))
-        runs.append((colour, slice(start, end)))
-    return runs
+def _gutter(text: str) -> str:
+    room = AXIS_WIDTH - 1
+    text = text.replace("e-0", "e-").replace("e+", "e")
+    if len(text) > room and "e" in text:  # Its decimals go, and its exponent stays.
+        text = f"{float(text):.0e}".replace("e-0", "e-").replace("e+", "e")
+    return f"{text} ".rjust(room)[:room]

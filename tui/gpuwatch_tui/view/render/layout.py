@@ -89,8 +89,12 @@ def paragraph(
 
 def side_by_side(panels: Sequence[list[Line]], width: int) -> list[Line]:
     each = panel_width(len(panels), width)
+    return beside(panels, [*[each + _GAP] * (len(panels) - 1), each])
+
+
+def beside(panels: Sequence[list[Line]], widths: Sequence[int]) -> list[Line]:
     return [
-        [span for line in row for span in fitted(line, each + _GAP)][:-1]
+        [span for line, width in zip(row, widths, strict=True) for span in fitted(line, width)]
         for row in zip_longest(*panels, fillvalue=[])
     ]
 

@@ -7,8 +7,6 @@ from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
 from typing import Final, NamedTuple
 
-from rich.cells import cell_len
-
 from gpuwatch_tui.view.render import charts
 from gpuwatch_tui.view.render.text import FAINT, TROUBLE, Line
 
@@ -76,7 +74,8 @@ def chart(traces: Sequence[Trace], axes: Axes, width: int, height: int) -> list[
     if height >= 5:
         ticks[height // 2] = axes.label(scale.middle)
     lines = [_row(cells, row, across, ticks.get(row)) for row in range(height)]
-    return [*lines, _axis(axes, across, axes.label(scale.bottom), "log" if scale.is_log else "")]
+    note = "log" if scale.is_log else ""
+    return [*lines, charts.axis(axes.label(scale.bottom), across, axes.ends, note)]
 
 
 def _place(x: float, axes: Axes, size: int) -> float:
@@ -183,25 +182,10 @@ def _dots(columns: list[_Column], scale: _Scale, size: int, style: str) -> Cells
 
 
 def _row(cells: Cells, row: int, across: int, tick: str | None) -> Line:
-    line: Line = [(f"{_gutter(tick or '')}{'│' if tick is None else '┤'}", FAINT)]
+    line: Line = [charts.tick(tick)]
     style, styled = "", []
     for at in range(across):  # A blank takes the style before it, which makes for fewer spans.
         text, style = cells.get((row, at)) or (" ", style)
         styled.append((text, style))
     runs = groupby(styled, itemgetter(1))
     return line + [("".join(map(itemgetter(0), run)), style) for style, run in runs]
-
-
-def _gutter(tick: str) -> str:
-    room = charts.AXIS_WIDTH - 1
-    tick = tick.replace("e-0", "e-").replace("e+", "e")
-    if len(tick) > room:  # Its decimals go, and its exponent stays.
-        tick = f"{float(tick):.0e}".replace("e-0", "e-").replace("e+", "e")
-    return f"{tick} ".rjust(room)[:room]
-
-
-def _axis(axes: Axes, across: int, tick: str, note: str) -> Line:
-    left, right = axes.ends
-    room = max(0, across - cell_len(left + right) - 3)
-    note = f" {note} " if 0 < len(note) < room - 4 else ""
-    return [(f"{_gutter(tick)}┴ {left} {note:─^{room}} {right}", FAINT)]

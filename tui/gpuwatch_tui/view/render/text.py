@@ -24,7 +24,9 @@ def labelled(label: str, value: str, style: str = "") -> Line:
 @functools.lru_cache(maxsize=256)
 def key_hint(name: str, meaning: str, chosen: bool = False) -> Line:
     """Draws a key and its meaning. The result is shared between frames, and must not be changed."""
-    hint = [(name, STRONG), (" ", ""), (meaning, "underline" if chosen else FAINT)]
+    hint = (
+        [(f"[{name} {meaning}]", "reverse")] if chosen else [(name, STRONG), (f" {meaning}", FAINT)]
+    )
     return clickable(hint, _KEY_NAMES.get(name, name))
 
 
