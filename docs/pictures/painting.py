@@ -59,8 +59,8 @@ def _cell(text, ink, paper, is_bold):
     }
     if 0x2581 <= code <= 0x2588:
         draw.rectangle([0, CELL_HEIGHT - (code - 0x2580) * CELL_HEIGHT // 8, right, bottom], ink)
-    elif 0x2589 <= code <= 0x258F:
-        draw.rectangle([0, 0, (0x2590 - code) * CELL_WIDTH // 8 - 1, bottom], ink)
+    elif text == "▖":
+        draw.rectangle([0, y, x - 1, bottom], ink)
     elif text in _SHADES:
         draw.rectangle([0, 0, right, bottom], _mixed(ink, paper, _SHADES[text]))
     elif text in arms:

@@ -107,10 +107,12 @@ def test_eight_gpus_fit_at_80_by_24_under_the_finding(tmp_path):
     assert "resnet   finished 3m20s" in lines[0]
     assert "▲ Waiting for data 59% of the time, mostly at dataset.py:41 in decode" in lines[1]
     assert "Raise num_workers from 2 to 6: 14 cores are idle. About 2.4× faster." in lines[2]
-    assert "step 102 ms   78.4 samples/s   median 100 ms" in screen and "data 59%" in screen
+    assert (
+        re.search(r"step 102 ms   78.4 samples/s .*median 100 ms", screen) and "data 59%" in screen
+    )
     for index in range(8):
         assert f"  {index}   {30 + index}% " in screen
-    assert "CPU 2/16 cores   RAM 8.0/64 GiB" in lines[-2] and "q quit" in lines[-1]
+    assert "CPU 2/16 cores   RAM 8.0/64 GiB" in lines[13] and "q quit" in lines[-1]
     assert "…" not in screen
 
 

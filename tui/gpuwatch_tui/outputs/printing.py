@@ -18,8 +18,8 @@ WIDTH: Final = 80
 
 # Each character becomes one, so that columns stay aligned.
 ASCII: Final = str.maketrans(
-    "–×µ°…▲●✓■›·│┤┴─█▓▒░━▏▎▍▌▋▊▉╭╮╰╯▁▂▃▄▅▆▇←→↑↓▸▾═≥",
-    "-xu .!*+#>.|++-#%=:=   ####++++__.-==#<>^v>v#>",
+    "–×µ°…▲●✓■›·│┤┴─█▓▒░━▖╭╮╰╯▁▂▃▄▅▆▇←→↑↓▸▾═≥",
+    "-xu .!*+#>.|++-#%=:=.++++__.-==#<>^v>v#>",
 )
 # A line chart's braille dots become a mark at about their height in the cell.
 ASCII.update(

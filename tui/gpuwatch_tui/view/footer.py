@@ -14,8 +14,9 @@ def draw(scene: Scene, pages: Sequence[Page], shown: Page, width: int) -> Line:
     room = width - width_of(right)
     tabs = [p for p in pages if p.is_tab and (p is shown or p.is_listed(scene, shown, width))]
     hints = [key_hint(page.key, page.title, page is shown) for page in tabs]
-    if sum(width_of(hint) + 2 for hint in hints) - 2 > room:  # Only this page keeps its name.
-        hints = [hint if p is shown else hint[:1] for hint, p in zip(hints, tabs, strict=True)]
+    for at in reversed(range(len(tabs))):  # The last pages lose their names first.
+        if tabs[at] is not shown and sum(width_of(hint) + 2 for hint in hints) - 2 > room:
+            hints[at] = hints[at][:1]
     if not shown.is_tab:
         hints.append(key_hint("esc", "back"))
     # A page that has no tab comes first, since its hint is the only sign of it.

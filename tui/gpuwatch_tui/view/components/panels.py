@@ -66,7 +66,7 @@ def framed(panel: Panel, width: int, height: int, below: Line | None = None) -> 
 
 
 def _steps(scene: Scene, run: Run, width: int, height: int) -> list[Line]:
-    return [[(step_chart.TITLE, FAINT)], *step_chart.draw(scene, run, width, height - 2)]
+    return [[(step_chart.title_of(run), FAINT)], *step_chart.draw(scene, run, width, height - 2)]
 
 
 def machine_below(scene: Scene, width: int, height: int) -> list[Line]:

@@ -25,8 +25,12 @@ _STEPS_IN_A_MEAN: Final = 24
 _LONGEST_MEAN: Final = 1 / 2  # of the chart's span
 _HEADROOM: Final = 1.2  # for the marks
 _TALLEST_IN_MEANS: Final = 2  # Beyond this, the usual step would be too low to read.
-TITLE: Final = "mean step by phase, · the worst"
 _STUCK: Final = Fill("█", colours.STUCK)
+
+
+def title_of(run: Run) -> str:
+    whose = f"rank {run.lead.rank}'s " if run.world_size > 1 else ""
+    return f"{whose}mean step by phase, · the worst"
 
 
 def draw(scene: Scene, run: Run, width: int, height: int, title: str = "") -> list[Line]:

@@ -244,6 +244,6 @@ def _bar(trees: ModuleTrees, module: TimedModule, width: int) -> Line:
     forward = round(width * modules.share(trees, module.total_forward_s))
     backward = round(width * modules.share(trees, module.total_s)) - forward
     return [
-        ("█" * forward, colours.of_phase("forward")),
-        (("█" if colours.has_palette() else "▒") * backward, colours.of_phase("backward")),
+        ("▆" * forward, colours.of_phase("forward")),
+        (("▆" if colours.has_palette() else "▒") * backward, colours.of_phase("backward")),
     ]

@@ -136,7 +136,11 @@ def _with_job(scene: Scene, run: Run, verdict: Verdict, width: int, height: int)
         extras += [[], *panels.row(scene, run, width, max(panels.SHORTEST, room // 2))]
 
     chart_height = max(1, _SHORTEST_CHART + spare - len(extras))
-    chart = step_chart.draw(scene, run, width, chart_height, step_chart.TITLE) if has_chart else []
+    chart = (
+        step_chart.draw(scene, run, width, chart_height, step_chart.title_of(run))
+        if has_chart
+        else []
+    )
     top = [*headline, *below_headline, *gpus, hardware.host_line(scene, width), *below_gpus]
     return [*top, *figures, *chart, *bar, *extras]
 
@@ -181,7 +185,9 @@ def _steps_and_metric(
     metric = panels.main_metric(run)
     left = width if metric is None else int(_STEP_FRAMES_SHARE * width)
     inside = left - frames.EXTRA_WIDTH
-    chart = step_chart.draw(scene, run, inside, height - frames.EXTRA_HEIGHT - 2, step_chart.TITLE)
+    chart = step_chart.draw(
+        scene, run, inside, height - frames.EXTRA_HEIGHT - 2, step_chart.title_of(run)
+    )
     bar, *legend = phases.job_phases(verdict, inside, 1)
     steps = frames.framed(spaced(figures, inside), [*chart, bar], left, next(iter(legend), None))
     if metric is None:

@@ -33,9 +33,10 @@ def sparkline(percents: Sequence[float | None]) -> str:
 
 
 def bar(share: float, width: int, colour: str) -> Line:
-    whole, eighths = divmod(round(8 * width * min(1.0, max(0.0, share))), 8)
-    filled = "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
-    return [(filled, colour), ("·" * (width - len(filled)), FAINT)]
+    """Draws blocks that stop short of a full cell, so that a table's rows stay apart."""
+    whole, half = divmod(round(2 * width * min(1.0, max(0.0, share))), 2)
+    filled = "▆" * whole + "▖" * half
+    return [(filled, colour), ("▁" * (width - len(filled)), FAINT)]
 
 
 def round_up(value: float) -> float:
@@ -43,7 +44,9 @@ def round_up(value: float) -> float:
     if value < 1e-300:
         return 1.0
     magnitude = 10.0 ** math.floor(math.log10(value))
-    return magnitude * next(m for m in (1, 1.5, 2, 3, 4, 5, 6, 8, 10) if m * magnitude >= value)
+    return magnitude * next(
+        m for m in (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10) if m * magnitude >= value
+    )
 
 
 def round_range(least: float, most: float) -> tuple[float, float]:
