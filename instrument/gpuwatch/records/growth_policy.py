@@ -7,9 +7,11 @@ from operator import attrgetter, sub
 from typing import Any, Final, Literal, NamedTuple
 
 from gpuwatch.records.incidents import Checkpoint
-from gpuwatch.records.structs import AllocatorSample, GpuSample, HostSample, JobSample
+from gpuwatch.records.structs import AllocatorSample, GpuSample, HostSample, JobSample, Progress
 
 HORIZON_NS: Final = 30 * 60 * 1_000_000_000
+STEPS_OF_WARM_UP: Final = 3
+_LONGEST_WARM_UP_NS: Final = 5 * 60 * 1_000_000_000
 _PARTS: Final = 4
 _SHORTEST_NS: Final = 2_400_000_000
 _SWINGS: Final = 4  # Growth must be this many times the largest fall between readings.
@@ -48,6 +50,11 @@ class Growth(NamedTuple):
     def is_urgent(self) -> bool:
         """A forecast far beyond what has been seen wakes nobody."""
         return self.left_s < min(_URGENT_S, _URGENT_SPANS * self.span_s)
+
+
+def has_warmed_up(now: Progress) -> bool:
+    """Until then, a job grows because it loads its data and compiles its first steps."""
+    return now.steps >= STEPS_OF_WARM_UP or now.t_ns >= _LONGEST_WARM_UP_NS
 
 
 def memory_pools(

@@ -2,64 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from enum import Enum, auto
-from typing import Any, Final
+from typing import Final
 
 from msgspec.structs import replace
 
 from gpuwatch.records.incidents import Incident, IncidentKind
-from gpuwatch.records.numerics import BatchIndices, Clue, Divergence, NonFinite, Origin
+from gpuwatch.records.numerics import Divergence, NonFinite
 from gpuwatch.records.structs import AnyRecord
+from gpuwatch.sampling import bad_rounds
+from gpuwatch.sampling.bad_rounds import Round, Streak, Witnesses
 from gpuwatch.sampling.loss_scale import LossScale
 from gpuwatch.sampling.loss_trend import LossTrend
+from gpuwatch.sampling.number_readings import LOSS, Kind, Reading
 
-# A script may skip a bad batch, and a scaler does. So it takes this many bad rounds in a row.
-_ROUNDS_TO_STAY: Final = 3
-_ROUNDS_WITH_A_SCALER: Final = 10
-_PASSES_TO_STAY: Final = 256  # for a script that makes no update while its loss is bad
 _MOST_INCIDENTS: Final = 8  # in one frame
-_MOST_INDICES: Final = 256
 
-
-class Kind(Enum):
-    """What a reading is of."""
-
-    INPUT = auto()  # the sum of what the model was called with
-    WEIGHTS = auto()  # the sum of some weights, before the forward pass
-    LOOKED = auto()  # All of both have been checked. It has no value.
-    LOSS = auto()
-    NORM = auto()  # of the gradients, before they are clipped
-    SCALE = auto()  # the scale that a scaler has just used
-    JOINED = auto()  # The last losses belong to the step that had ended. It has no value.
-    NEW_OPTIMIZER = auto()  # The model may be new too. It has no value.
-
-
-LOSS: Final = Kind.LOSS
-
-
-@dataclass(slots=True)
-class Detail:
-    clue: Clue | None = None
-    dataset: str = ""
-    indices: Any = None  # as the loader's sampler gave them
-
-    def batch(self) -> BatchIndices | None:
-        indices = [self.indices] if type(self.indices) is int else self.indices
-        if type(indices) is not list or not all(hasattr(each, "__index__") for each in indices):
-            return None
-        first = [int(each) for each in indices[:_MOST_INDICES] if not getattr(each, "is_cuda", 0)]
-        return BatchIndices(self.dataset, first, len(indices)) if first else None
-
-
-# Its kind, the steps that had ended, its value, and what else is known.
-Reading = tuple[Kind, int, float, Detail | None]
 Observe = Callable[[str, list[int], list[float]], None]
 
 
 class NumericsLog:
-    """A round is the backward passes before one update, whether or not that is then skipped."""
-
     def __init__(self, observe: Observe) -> None:
         self.is_one_loss = True  # It is not where two optimizers each have their own, as in a GAN.
         self.is_scale_known = True
@@ -72,135 +33,97 @@ class NumericsLog:
         self._sent_non_finite: NonFinite | None = None
         self._sent_divergence: Divergence | None = None
         self._trend, self._scale = LossTrend(), LossScale()
-        self._ended = -1  # the steps that had ended when this round began
-        self._loss, self._passes, self._round_scale = 0.0, 0, 1.0
-        self._norms: list[float] = []  # this round's
-        self._detail: Detail | None = None  # of the last loss
-        self._is_closing = self._is_bad = self._norm_was_finite = False
-        self._witnesses: dict[Kind, Reading] = {}  # taken since the last loss
-        self._suspect: NonFinite | None = None
-        self._bad_rounds = self._bad_passes = 0
-        self._is_certain = False
+        self._round = Round(-1)
+        self._last_scale = 1.0  # It outlasts a change of optimizer.
+        self._witnesses: Witnesses = {}  # taken since the last loss
+        self._streak: Streak | None = None
 
     def read(self, readings: Iterable[Reading], t_ns: int, is_last: bool) -> list[AnyRecord]:
         self._t_ns = t_ns
         for reading in readings:
-            kind, ended, value, detail = reading
-            if kind is not LOSS:
+            if reading[0] is LOSS:
+                self._add_loss(reading)
+            else:
                 self._add_other(reading)
-                continue
-            if value - value:  # NaN and infinity give NaN, which is true.
-                self._add_bad_loss(ended, value, detail)
-            elif ended != self._ended or self._is_closing:
-                self._begin_round(ended)
-            self._loss += value
-            self._passes += 1
-            self._detail = detail
-            if self._witnesses:
-                self._witnesses = {}
         if is_last:
             self._begin_round(-1)
-            self._is_certain |= self._scale.scale is None or self._bad_rounds >= _ROUNDS_TO_STAY
         self._judge_losses()
         incidents, self._incidents = self._incidents[-_MOST_INCIDENTS:], []
-        return [*incidents, *self._news_of_non_finite(), *self._news_of_divergence()]
+        return [*incidents, *self._news_of_non_finite(is_last), *self._news_of_divergence()]
+
+    def _add_loss(self, reading: Reading) -> None:
+        _, ended, loss, detail = reading
+        earlier = self._round
+        if ended != earlier.ended or earlier.is_closing:
+            self._begin_round(ended)
+        if not math.isfinite(loss):
+            self._add_bad_loss(reading, earlier)
+        this = self._round
+        this.loss += loss
+        this.passes += 1
+        this.detail = detail
+        self._witnesses.clear()
 
     def _begin_round(self, ended: int) -> None:
-        if self._passes:
-            self._steps.append(self._ended + 1)
-            self._losses.append(self._loss / self._round_scale)
-            if self._norms:
-                if len(self._norms) == 1:  # Each of several is only of some of the gradients.
-                    self._observe("grad_norm", [self._ended + 1], self._norms)
-                self._norms = []
-            if self._suspect is not None and not self._is_bad:
-                self._note("not finite", self._suspect.step)
-                self._suspect, self._is_certain = None, False
-        self._ended, self._loss, self._passes = ended, 0.0, 0
-        self._is_closing = self._is_bad = self._norm_was_finite = False
+        last, self._round = self._round, Round(ended)
+        if last.passes:
+            self._steps.append(last.ended + 1)
+            self._losses.append(last.loss / self._last_scale)
+        if len(last.norms) == 1:  # Each of several is only of some of the gradients.
+            self._observe("grad_norm", [last.ended + 1], list(last.norms))
+        if self._streak is not None and not last.is_bad:
+            self._note("not finite", self._streak.first.step)
+            self._streak = None
+
+    def _add_bad_loss(self, reading: Reading, earlier: Round) -> None:
+        """`earlier` is the round of the loss before, which may be this round."""
+        are_weights_bad = bad_rounds.is_bad(self._witnesses.get(Kind.WEIGHTS))
+        if self._streak is None and are_weights_bad:
+            self._streak = Streak(bad_rounds.of_weights(self._witnesses[Kind.WEIGHTS], earlier))
+        elif self._streak is None:
+            # A scaler would have skipped an update with bad gradients.
+            has_updated = earlier is not self._round and not self._scale.scale
+            may_be_gradients = has_updated and earlier.has_unchecked_gradients
+            self._streak = Streak(bad_rounds.of_loss(reading, self._witnesses, may_be_gradients))
+        self._streak.add(self._round)
+        self._streak.passes += 1
+        self._streak.has_spoilt_weights |= are_weights_bad
 
     def _add_other(self, reading: Reading) -> None:
-        kind, ended, value, detail = reading
+        kind, ended, value, _ = reading
         if kind is Kind.NORM:
-            self._add_norm(ended, value, detail)
+            self._add_norm(reading)
         elif kind is Kind.SCALE:
-            self._is_closing, self._round_scale = True, value or math.nan
-            self._observe("loss_scale", [self._ended + 1], [value])
-            skipped_at = self._scale.add(self._ended + 1, value)
-            if skipped_at is not None and self._scale.has_settled and self._suspect is None:
-                self._note("skipped update", skipped_at, value)
+            self._add_scale(value)
         elif kind is Kind.JOINED:
-            if self._suspect is not None and self._suspect.step == ended + 1:
-                self._suspect = replace(self._suspect, step=ended)
+            if self._streak is not None and self._streak.first.step == ended + 1:
+                self._streak.first = replace(self._streak.first, step=ended)
         elif kind is Kind.NEW_OPTIMIZER:
             self._judge_losses()
             self._trend, self._scale = LossTrend(), LossScale()
         else:
             self._witnesses[kind] = reading
 
-    def _add_norm(self, ended: int, norm: float, detail: Detail | None) -> None:
-        self._is_closing, self._norm_was_finite = True, math.isfinite(norm)
-        self._norms.append(norm)
-        if self._norm_was_finite or self._scale.scale is not None:  # A scaler deals with it.
-            return
-        if self._suspect is None:
-            clue = detail.clue if detail else None
-            self._suspect_at(ended + 1, ("gradients",), norm, clue, self._sole(detail))
-        self._count_bad_round()
-
-    def _sole(self, detail: Detail | None) -> Detail | None:
-        """Gives the round's batch, unless the gradients came from several."""
-        return (detail or self._detail) if self._passes == 1 else None
-
-    def _add_bad_loss(self, ended: int, loss: float, detail: Detail | None) -> None:
-        is_new_round = ended != self._ended or self._is_closing
-        is_first = self._suspect is None or (is_new_round and not self._is_bad)
-        weights, given = self._witnesses.get(Kind.WEIGHTS), self._witnesses.get(Kind.INPUT)
-        are_weights_bad = weights is not None and not math.isfinite(weights[2])
-        may_be_gradients = is_new_round and self._passes > 0 and not self._norm_was_finite
-        earlier_batch = self._sole(weights[3] if weights else None)
-        if is_new_round:
+    def _add_norm(self, reading: Reading) -> None:
+        _, ended, norm, _ = reading
+        # A norm may be taken just after its update. One that is later had no loss that we read.
+        if ended > self._round.ended + (self._round.passes > 0):
             self._begin_round(ended)
-        if is_first and weights is not None and are_weights_bad:
-            origin: Origin = "gradients" if ended else "weights"
-            clue = weights[3].clue if weights[3] else None
-            self._suspect_at(max(1, ended), (origin,), weights[2], clue, earlier_batch)
-        elif is_first:
-            origins = self._possible_origins(given, may_be_gradients)
-            value = given[2] if given is not None and origins == ("batch",) else loss
-            self._suspect_at(ended + 1, origins, value, detail.clue if detail else None, detail)
-        self._count_bad_round()
-        self._bad_passes += 1
-        self._is_certain |= are_weights_bad or self._bad_passes >= _PASSES_TO_STAY
+        this = self._round
+        this.is_closing, this.norms = True, (*this.norms[-1:], norm)
+        if not math.isfinite(norm) and self._scale.scale is None:  # A scaler deals with it.
+            self._streak = self._streak or Streak(bad_rounds.of_norm(reading, this))
+            self._streak.add(this)
 
-    def _possible_origins(
-        self, given: Reading | None, may_be_gradients: bool
-    ) -> tuple[Origin, ...]:
-        if given is not None and not math.isfinite(given[2]):
-            return ("batch",)
-        if Kind.LOOKED in self._witnesses:
-            return ("loss",)
-        origins: tuple[Origin, ...] = ("loss",) if given is not None else ("batch", "loss")
-        # A scaler would have skipped an update with such gradients.
-        return (*origins, "gradients") if may_be_gradients and not self._scale.scale else origins
-
-    def _suspect_at(
-        self,
-        step: int,
-        origins: tuple[Origin, ...],
-        value: float,
-        clue: Clue | None,
-        detail: Detail | None,
-    ) -> None:
-        batch = detail.batch() if detail else None
-        self._suspect = NonFinite(0, step, origins, math.isnan(value), clue or Clue(), batch)
-        self._bad_rounds = self._bad_passes = 0
-
-    def _count_bad_round(self) -> None:
-        self._bad_rounds += not self._is_bad
-        self._is_bad = True
-        rounds = _ROUNDS_TO_STAY if self._scale.scale is None else _ROUNDS_WITH_A_SCALER
-        self._is_certain |= self._bad_rounds >= rounds
+    def _add_scale(self, scale: float) -> None:
+        step, self._round.is_closing = self._round.ended + 1, True
+        if self._scale.scale is None and self._streak is not None and not self._streak.passes:
+            self._streak = None  # That norm came before we knew of the scaler.
+        self._last_scale = scale or math.nan
+        self._observe("loss_scale", [step], [scale])
+        skipped_at = self._scale.add(step, scale)
+        if skipped_at is not None and self._scale.has_settled and self._streak is None:
+            self._note("skipped update", skipped_at, scale)
 
     def _note(self, kind: IncidentKind, step: int, *values: float) -> None:
         self._incidents.append(Incident(self._t_ns, step, kind, *values))
@@ -216,8 +139,10 @@ class NumericsLog:
         for spike in self._trend.add(steps, losses) if self.should_fall else ():
             self._note("loss spike", *spike)
 
-    def _news_of_non_finite(self) -> list[AnyRecord]:
-        found, sent = self._suspect if self._is_certain else None, self._sent_non_finite
+    def _news_of_non_finite(self, is_last: bool) -> list[AnyRecord]:
+        found, sent = None, self._sent_non_finite
+        if self._streak and self._streak.is_lasting(self._scale.scale is not None, is_last):
+            found = self._streak.first
         if (trouble := self._scale.trouble) is not None:
             found = found or NonFinite(0, trouble.step, ("gradients",), is_nan=False)
             found = replace(found, skipped_updates=trouble.skipped_updates, scales=trouble.scales)

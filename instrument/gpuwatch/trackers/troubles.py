@@ -38,7 +38,7 @@ class TroubleWatch:
 
     def add(self, record: AnyRecord) -> None:
         self._latest[type(record)] = record
-        if (now := self._latest.get(Progress)) is None or not now.steps:
+        if (now := self._latest.get(Progress)) is None or not growth_policy.has_warmed_up(now):
             return
         if isinstance(record, GpuSample):
             self._gpus[record.index].append(record)

@@ -7,13 +7,15 @@ from gpuwatch.records.growth_policy import Growth, Pool
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.rule import Case
 
-_STEPS_OF_WARM_UP = 3
-
 
 def _span(case: Case) -> tuple[int, int]:
-    end_ns = case.window.end_ns
-    began_ns = case.window.process.steps.training_began_ns or 0
-    return max(began_ns, end_ns - growth_policy.HORIZON_NS), end_ns
+    """Leaves out the warm-up, and what a finished job did after its last step, such as saving."""
+    process, end_ns = case.window.process, case.window.end_ns
+    progress = process.progress.items
+    if has_ended(case) and process.error is None and progress and (steps := progress[-1].steps):
+        end_ns = min(end_ns, next(now.t_ns for now in progress if now.steps == steps))
+    began_ns = next((now.t_ns for now in progress if growth_policy.has_warmed_up(now)), end_ns)
+    return max(began_ns - 1, end_ns - growth_policy.HORIZON_NS), end_ns
 
 
 def memory_pools(case: Case) -> list[Pool]:
@@ -45,7 +47,7 @@ def each_step(case: Case, pool: Pool, amount: Callable[[float], str]) -> str | N
     readings = [
         (now.steps, used)
         for t_ns, used in zip(pool.t_ns, pool.used, strict=True)
-        if (now := progress.at(t_ns)) is not None and now.steps >= _STEPS_OF_WARM_UP
+        if (now := progress.at(t_ns)) is not None and now.steps >= growth_policy.STEPS_OF_WARM_UP
     ]
     if len(readings) < 2 or readings[-1][0] == readings[0][0] or readings[-1][1] <= readings[0][1]:
         return None

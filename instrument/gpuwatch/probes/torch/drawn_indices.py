@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from gpuwatch.probes import guard
 from gpuwatch.records.structs import Loader
-from gpuwatch.sampling.numerics import Detail
+from gpuwatch.sampling.number_readings import Detail
 from gpuwatch.session.session import Session
 from gpuwatch.timeline.fast_path import hide_this_frame
 

@@ -1,8 +1,10 @@
 """Shows the first call of a model in each pass to the probes of memory and of NaN."""
 
+import sys
 from typing import Any
 
 from gpuwatch.probes.guard import Arguments, Options, guarded
+from gpuwatch.probes.torch.input_layout import main_tensor
 from gpuwatch.probes.torch.memory import failure, gauge
 from gpuwatch.probes.torch.numerics import probe as numerics
 from gpuwatch.session.session import Session
@@ -14,7 +16,9 @@ def called(
 ) -> None:
     """A step that `is_quick` is on the fast path, where its end would not be seen."""
     state = session.state(gauge.Gauge)
-    given, is_largest = gauge.note_call(session, trains, args, kwargs)
+    with sys.modules["torch"]._C.DisableTorchFunction():
+        given = main_tensor(args, kwargs)
+        is_largest = state.call.note(model, given, trains, session.counter.steps)
     if not is_quick:
         gauge.model_called(session, model, is_largest)
     if state.is_on_gpu:

@@ -10,14 +10,21 @@ _LEAF: Final = 2**64 - 1  # the number of a node that adds a gradient to a param
 _MOST_HOPS: Final = 3  # from a layer's node to its weight, through a cast and a transpose
 
 
+def node_of(root: Any) -> Any:
+    """Returns the node that made a tensor, or that an edge of the graph leads to, or None."""
+    try:
+        return getattr(root, "grad_fn", None) or getattr(root, "node", None)
+    except RuntimeError:  # It is a view that cannot follow a change to its base, such as an update.
+        return None
+
+
 def nodes_under(
     roots: Iterable[Any], seen: set[Any] | None = None, most: int = MOST_NODES
 ) -> list[tuple[int, Any]]:
     """Returns the graph's nodes and their numbers in autograd's order, the latest first. It stops
     once it has seen `most`. It passes over those in `seen`, and adds the rest to that."""
     seen = set() if seen is None else seen
-    firsts = (getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots)
-    found = list({node for node in firsts if node is not None and node not in seen})
+    found = list({node for node in map(node_of, roots) if node is not None and node not in seen})
     seen.update(found)
     for parent in found:  # The list grows meanwhile.
         if len(seen) >= most:
@@ -55,6 +62,8 @@ def saved_by(node: Any) -> Iterator[Any]:
 
 def weight_of(node: Any) -> Any:
     """Returns a weight that this node's operator takes together with some other tensor, or None."""
+    if "CompiledFunction" in node.name():  # It is a whole graph of operators.
+        return None
     if len(inputs := node.next_functions) < 2 and "Embedding" not in node.name():
         return None
     for inner, _ in inputs:
@@ -67,14 +76,25 @@ def weight_of(node: Any) -> Any:
     return None
 
 
+def leaves_of(node: Any) -> list[Any]:
+    """Returns the tensors, such as weights, to which this node hands gradients itself."""
+    return [inner.variable for inner, _ in node.next_functions if hasattr(inner, "variable")]
+
+
 def _parameter_class() -> Any:
     return sys.modules["torch"].nn.Parameter
+
+
+def has_memory(tensor: Any) -> bool:
+    """A fake tensor, as a tracer makes, says that it is on a device too."""
+    return bool(tensor.is_cpu or tensor.is_cuda) and not hasattr(tensor, "fake_mode")
 
 
 def storage_of(tensor: Any) -> tuple[int, int]:
     """Returns the address and size of its memory on this rank. Both are 0 where there is none."""
     try:
         storage = vars(tensor).get("_local_tensor", tensor).untyped_storage()
-        return storage.data_ptr(), storage.nbytes()
+        # torch warns if a fake tensor is asked for its address.
+        return (0, 0) if storage.device.type == "meta" else (storage.data_ptr(), storage.nbytes())
     except (RuntimeError, NotImplementedError):  # It is sparse, or it stands for other tensors.
         return 0, 0

@@ -7,11 +7,18 @@ from gpuwatch.records.memory import Need
 # The allocator rounds requests up and cannot use every gap, and libraries take workspaces.
 _USABLE_SHARE: Final = 0.88
 _ROUND_SIZE: Final = 8
+_MOST_OVERESTIMATE: Final = 3
 
 
 def least_bytes(need: Need) -> int:
     """Returns what a step takes with no batch at all."""
     return need.fixed_bytes + need.update_bytes
+
+
+def is_far_too_large(need: Need, limit_bytes: int) -> bool:
+    """Says whether a step could not fit, even though its estimate errs on the high side."""
+    least_of_the_batch = (need.batch_bytes or 0) // _MOST_OVERESTIMATE
+    return max(least_bytes(need), need.fixed_bytes + least_of_the_batch) > limit_bytes
 
 
 def batch_size(need: Need, limit_bytes: int) -> int | None:

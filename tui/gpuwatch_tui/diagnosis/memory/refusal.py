@@ -60,13 +60,18 @@ def _kept(death: OutOfMemory, share: float) -> Finding | None:
         advice = holders.advice(holder, death.pool == "gpu", death.phase == "eval")
         return Finding(f": {holders.holding(holder)}", advice, place=holder.added_at)
     # With no holder to name, the rest of an unfinished pass could be taken for growth.
-    has_fitted = death.shapes is not None and size_of(death.shape) <= size_of(death.shapes.largest)
-    if is_old or share < _MAIN_CAUSE or not has_fitted or death.phase in ("eval", "optimizer"):
+    is_usual = _has_fitted(death) and death.phase not in ("eval", "optimizer")
+    if is_old or share < _MAIN_CAUSE or not is_usual:
         return None
     summary = f": {units.size(grown)} more is alive between steps than at the start"
     return Finding(
         summary, "Look for tensors kept from step to step, in a list, a cache or a hook."
     )
+
+
+def _has_fitted(death: OutOfMemory) -> bool:
+    """Says whether the job has got through a batch as large as this one."""
+    return death.shapes is not None and size_of(death.shape) <= size_of(death.shapes.largest)
 
 
 def _other_process(death: OutOfMemory, process: Process) -> Finding | None:
@@ -127,7 +132,7 @@ def _fragmentation(death: OutOfMemory) -> Finding | None:
     if unused < max(death.requested_bytes, _LESSER_CAUSE * card.limit_bytes):
         return None
     need = death.need
-    if need is not None and fit.least_bytes(need) > card.limit_bytes:
+    if need is not None and not _has_fitted(death) and fit.is_far_too_large(need, card.limit_bytes):
         return None
     summary = (
         f": it is fragmented, with {units.size(unused)} reserved and unused,"
@@ -147,6 +152,9 @@ def _too_large(death: OutOfMemory) -> Finding:
                 f": the model is too large, and takes {least} with no batch", _LESS_MODEL
             )
         advice = f"Checkpoint activations, or use shorter samples. With no batch it takes {least}."
+        if (need.batch_size or 0) > 1:  # The estimate errs on the high side.
+            advice = f"Try a batch of 1, though even that may not fit. {advice}"
+            return Finding(f": a batch of {need.batch_size:,} is too large", advice, estimated=True)
         return Finding(": the model leaves too little room for a batch", advice, estimated=True)
     if need is not None and size and death.pool == "gpu":
         then = "" if death.phase == "eval" else ", and accumulate gradients to make up the rest"

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from gpuwatch.probes.torch import frame_locals
 from gpuwatch.probes.torch.memory.adding_lines import where_added
 from gpuwatch.probes.torch.memory.census import Census
-from gpuwatch.probes.torch.saved_tensors import nodes_under, saved_by
+from gpuwatch.probes.torch.saved_tensors import node_of, nodes_under, saved_by
 from gpuwatch.records.memory import Holder
 from gpuwatch.records.structs import clean_text
 from gpuwatch.sampling.stacks.origins import is_library
@@ -95,7 +95,7 @@ class Search:
         for array in arrays:
             if not issubclass(type(array), self._torch.Tensor):
                 own = self._census.add_array(array)
-            elif (node := array.grad_fn) is not None and node._sequence_nr() >= self._first_node:
+            elif (node := node_of(array)) is not None and node._sequence_nr() >= self._first_node:
                 self.of_this_pass.append(array)
                 own, graph_bytes = 0, graph_bytes + self._earlier_graphs(array)
             else:
@@ -138,6 +138,9 @@ def _item_name(name: str, key: object) -> str:
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:
+    """A proxy makes `__dict__` a property, which would run its code."""
+    if any(type(vars(base).get("__dict__")) is property for base in type(value).__mro__):
+        return []
     try:
         return list(dict.items(object.__getattribute__(value, "__dict__")))
     except (AttributeError, TypeError):

@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from itertools import takewhile
 from types import FrameType
 from typing import Any, Final
 
@@ -11,7 +12,14 @@ from gpuwatch.probes.torch.memory import allocator, need
 from gpuwatch.probes.torch.memory.census import Census
 from gpuwatch.probes.torch.memory.gauge import Gauge
 from gpuwatch.probes.torch.memory.holders import Search
-from gpuwatch.probes.torch.saved_tensors import nodes_under, saved_by, storage_of, weight_of
+from gpuwatch.probes.torch.saved_tensors import (
+    leaves_of,
+    node_of,
+    nodes_under,
+    saved_by,
+    storage_of,
+    weight_of,
+)
 from gpuwatch.records.memory import MemoryKinds, Need, OutOfMemory
 from gpuwatch.records.places import Place
 from gpuwatch.records.structs import clean_text
@@ -22,13 +30,10 @@ from gpuwatch.session.session import Session
 
 PATIENCE_S: Final = 0.3
 _MOST_MODULES: Final = 3
-# The first of these functions of torch's that is among the callers says what asked for memory.
-_PHASES: Final = {
-    "_engine_run_backward": "backward",
-    "_next_data": "data",
-    "_use_grad": "optimizer",
-    "_init_group": "optimizer",
-}
+# These functions of torch's say what asked for memory, whatever they have called.
+_PHASES: Final = {"_engine_run_backward": "backward", "_next_data": "data"}
+# These count only if torch's own code asked, since an optimizer's closure runs the whole pass.
+_UPDATING: Final = ("_use_grad", "_init_group")
 
 Lines = list[tuple[FrameType, int]]  # innermost first
 
@@ -38,6 +43,10 @@ def describe(session: Session, lines: Lines, device: Any, requested: int | None)
         return _Moment(session, lines, device, requested).record()
 
 
+def _is_torchs(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch.")
+
+
 class _Moment:
     def __init__(self, session: Session, lines: Lines, device: Any, requested: int | None) -> None:
         torch, gauge = sys.modules["torch"], session.state(Gauge)
@@ -45,7 +54,7 @@ class _Moment:
         self._lines, self._requested = lines, requested
         self._frames = frames = [frame for frame, _ in lines]
         self._calls = [f for f in frames if f.f_code is torch.nn.Module._call_impl.__code__]
-        self._has_called_the_model = gauge.called_at_step == session.counter.steps
+        self._has_called_the_model = gauge.call.ended_steps == session.counter.steps
         self._reading = allocator.allocated(device.index) if device.type == "cuda" else None
         self._in_use = self._reading.now_bytes if self._reading else resident_bytes() or 0
 
@@ -55,15 +64,16 @@ class _Moment:
         self._census = census = Census(self._models, self._optimizers, device)
         # What a module holds in the middle of its call is gone once that returns.
         outside = frames[frames.index(self._calls[-1]) + 1 :] if self._calls else frames
-        search = Search(census, gauge.first_node, PATIENCE_S)
+        search = Search(census, gauge.call.first_node, PATIENCE_S)
         self._holders = search.among(outside)
         tensors = [value for value in variables if issubclass(type(value), torch.Tensor)]
-        self._pass = _Pass(census, self._models, search.of_this_pass + tensors, gauge.first_node)
+        live = search.of_this_pass + tensors
+        self._pass = _Pass(census, self._models, live, gauge.call.first_node)
         self._other = max(0, self._in_use - census.of_the_model - self._pass.total_bytes)
 
     def record(self) -> OutOfMemory:
         census, gauge, reading = self._census, self._gauge, self._reading
-        first_other = gauge.first_other_bytes if self._device == gauge.device else None
+        first_other = gauge.other.first_bytes if self._device == gauge.device else None
         of_the_model = census.parameters, census.gradients, census.optimizer
         return OutOfMemory(
             self._in_use,
@@ -75,8 +85,8 @@ class _Moment:
             module=self._running_module(),
             kinds=MemoryKinds(*of_the_model, self._pass.total_bytes, self._other),
             activations_by_module=dict(self._pass.by_module.most_common(_MOST_MODULES)),
-            shape=gauge.shapes.latest if self._has_called_the_model else (),
-            shapes=gauge.shapes.summary(),
+            shape=gauge.call.shapes.latest if self._has_called_the_model else (),
+            shapes=gauge.call.shapes.summary(),
             grown_bytes=None if first_other is None else self._other - first_other,
             card=allocator.card(self._device.index, reading.reserved_bytes) if reading else None,
             need=self._need() if reading else None,
@@ -89,19 +99,22 @@ class _Moment:
         return None
 
     def _phase(self) -> str:
-        names = {each.f_code.co_name for each in self._frames if "torch" in each.f_code.co_filename}
+        names = {frame.f_code.co_name for frame in self._frames if _is_torchs(frame)}
         if found := next((phase for name, phase in _PHASES.items() if name in names), None):
             return found
+        if any(frame.f_code.co_name in _UPDATING for frame in takewhile(_is_torchs, self._frames)):
+            return "optimizer"
         if not self._has_called_the_model:
             return "other" if self._session.counter.steps else "startup"
-        if not self._gauge.is_training:
+        if not self._gauge.call.is_training:
             return "eval"
-        return "forward" if self._calls or self._gauge.awaits_backward else "other"
+        return "forward" if self._calls or self._gauge.call.awaits_backward else "other"
 
     def _running_module(self) -> str | None:
-        running = [dict(frame_locals.locals_of(frame)).get("self") for frame in self._calls[:1]]
-        named = named_modules(self._models) if running else ()
-        return next((clean_text(name) for name, module in named if module is running[0]), None)
+        """Returns the innermost that has a name. One may be no child of any model."""
+        names = {id(module): name for name, module in named_modules(self._models)}
+        running = (id(dict(frame_locals.locals_of(frame)).get("self")) for frame in self._calls)
+        return next((clean_text(names[each]) for each in running if names.get(each)), None)
 
     def _need(self) -> Need:
         gauge, phase = self._gauge, self._phase()
@@ -111,17 +124,17 @@ class _Moment:
         if self._device != gauge.device or phase in ("data", "other", "startup"):
             return Need(fixed + self._other, to_come.update, None, None)
         asked = 0 if phase == "optimizer" else self._requested or 0
-        used = self._in_use - self._census.of_the_model - gauge.other_bytes + asked
+        used = self._in_use - self._census.of_the_model - gauge.other.latest_bytes + asked
+        shape, modules = gauge.call.shapes.latest, named_modules(self._models)
         batch_bytes = need.of_the_batch(
             max(used, gauge.measured_activations()),
             max(asked, self._pass.largest_bytes),
-            need.layers_among(module for _, module in named_modules(self._models)),
+            need.layers_among((module for _, module in modules), self._device),
             self._pass.weights_used if self._calls and phase == "forward" else None,
+            shape,
         )
-        batch_size = self._session.detector.batches.latest_size() or next(
-            iter(gauge.shapes.latest), None
-        )
-        return Need(fixed + gauge.other_bytes, to_come.update, batch_bytes, batch_size)
+        batch_size = self._session.detector.batches.latest_size() or next(iter(shape), None)
+        return Need(fixed + gauge.other.latest_bytes, to_come.update, batch_bytes, batch_size)
 
 
 class _Pass:
@@ -134,19 +147,21 @@ class _Pass:
         self.weights_used: set[int] = set()  # the addresses of their storages
         self.total_bytes = self.largest_bytes = 0
         names = {id(weight): clean_text(name) for name, weight in named_weights(models)}
-        live = [each for each in tensors if each.grad_fn is not None]
         module = None
-        for number, node in reversed(nodes_under(live)):
+        module_of: dict[Any, str | None] = {}  # for each node
+        for number, node in reversed(nodes_under(tensors)):
             if number < first_node:
                 continue
             if (weight := weight_of(node)) is not None:
                 module = names.get(id(weight), module)
-                self.weights_used.add(storage_of(weight)[0])
+            module_of[node] = module
+            self.weights_used.update(storage_of(leaf)[0] for leaf in leaves_of(node))
             for saved in saved_by(node):
                 self.weights_used.add(storage_of(saved)[0])  # A frozen one has no node.
                 self._add(census.add([saved]), module)
-        for tensor in live:
-            self._add(census.add([tensor]), module)
+        for tensor in tensors:
+            if (node := node_of(tensor)) is not None:
+                self._add(census.add([tensor]), module_of.get(node))
 
     def _add(self, size_bytes: int, module: str | None) -> None:
         self.total_bytes += size_bytes

@@ -5,12 +5,19 @@ On a GPU that news comes steps later, when the tensors are gone.
 
 import sys
 from collections.abc import Iterable, Mapping
+from itertools import takewhile
 from typing import Any, Final, NamedTuple
 
 from gpuwatch.probes.torch import frame_locals
 from gpuwatch.probes.torch.known_models import Known, named_weights, weights_of
 from gpuwatch.probes.torch.numerics.readings import plain
-from gpuwatch.probes.torch.saved_tensors import nodes_under, saved_by, storage_of, weight_of
+from gpuwatch.probes.torch.saved_tensors import (
+    leaves_of,
+    nodes_under,
+    saved_by,
+    storage_of,
+    weight_of,
+)
 from gpuwatch.records.numerics import Clue, Origin
 from gpuwatch.records.structs import clean_text
 from gpuwatch.timeline.batch_size import leaves
@@ -25,11 +32,11 @@ class Found(NamedTuple):
 
 
 class _Layer(NamedTuple):
-    """An operator with a weight, and what else it was given."""
+    """An operator with a weight, and the input that it has saved."""
 
     module: str | None
-    inputs: list[Any]
-    is_first: bool  # No gradient flows through its input.
+    given: Any
+    is_first: bool  # No other layer lies between it and the batch.
 
 
 def of_loss(known: Known, root: Any) -> Found:
@@ -40,22 +47,29 @@ def of_loss(known: Known, root: Any) -> Found:
     if spoilt := _last_bad((name, weight) for name, weight in trained if weight.requires_grad):
         return spoilt
     layers, rows = _layers(root, weights)
-    at = next((at for at, layer in enumerate(layers) if any(map(_count_bad, layer.inputs))), None)
-    module = None if at is None else layers[at].module
-    if at is not None and not layers[at].is_first:
-        return Found("loss", Clue(module, layers[at - 1].module if at else None))
+    before = list(takewhile(lambda layer: not _count_bad(layer.given), layers))
+    first_bad = layers[len(before)] if len(before) < len(layers) else None
+    module = first_bad.module if first_bad else None
+    in_the_pass = Found("loss", Clue(module, before[-1].module if before else None))
+    if first_bad is not None and before and not first_bad.is_first:
+        return in_the_pass
     for name, tensor in _batches_among(variables, rows):
-        if bad := _count_bad(tensor):
+        if (bad := _count_bad(tensor)) and not _is_a_mask(tensor):
             clue = Clue(module, None, clean_text(name, 80), bad, tensor.numel())
             return Found("batch", clue, bool(tensor.isnan().any()))
-    if at is not None:
-        return Found("batch", Clue(module), any(each.isnan().any() for each in layers[at].inputs))
-    return Found("loss", Clue(None, layers[-1].module if layers else None))
+    if first_bad is not None and first_bad.is_first:
+        return Found("batch", Clue(module), bool(first_bad.given.isnan().any()))
+    return in_the_pass
+
+
+def _is_a_mask(tensor: Any) -> bool:
+    """Attention is masked by adding 0 or minus infinity."""
+    return bool((tensor.isneginf() | (tensor == 0)).all())
 
 
 def of_gradients(known: Known) -> Clue | None:
     models = known.models(value for _, value in frame_locals.of_frames(frame_locals.callers()))
-    found = _last_bad((name, weight.grad) for name, weight in named_weights(models))
+    found = _last_bad((name, each.grad) for name, each in named_weights(models) if each.is_leaf)
     return found.clue if found else None
 
 
@@ -78,17 +92,24 @@ def _count_bad(tensor: Any) -> int:
 
 
 def _layers(root: Any, weights: list[tuple[str, Any]]) -> tuple[list[_Layer], set[int]]:
-    """Returns the layers in the order that they ran, and the leading lengths of what is saved."""
+    """Returns the layers in the order that they ran, and the leading lengths of what is saved.
+    It leaves out those whose input cannot be read, as under checkpointing or the compiler."""
     names = {id(weight): clean_text(name) for name, weight in weights}
     of_weights = {storage_of(weight)[0] for _, weight in weights}
     layers, rows = [], set()
+    from_layers = set()  # the nodes whose results have been through a layer
     for _, node in reversed(nodes_under([root])):
         saved = [each for each in saved_by(node) if storage_of(each)[0] not in of_weights]
         rows |= {each.shape[0] for each in saved if plain(each) is not None and each.ndim}
-        if (weight := weight_of(node)) is not None:
-            # What it has saved may include its results, such as a norm's mean.
-            given = sorted(saved, key=lambda each: each.numel())[-1:]
-            is_first = all(each.grad_fn is None for each in given)
+        is_first = from_layers.isdisjoint(inner for inner, _ in node.next_functions)
+        weight = weight_of(node)
+        # A node with one input may only cast or transpose a weight.
+        takes_weights = len(node.next_functions) > 1 and leaves_of(node)
+        if weight is not None or takes_weights or not is_first:
+            from_layers.add(node)
+        # What it has saved may include its results, such as a norm's mean.
+        given = max(saved, key=lambda each: each.numel(), default=None)
+        if weight is not None and plain(given) is not None:
             layers.append(_Layer(names.get(id(weight)), given, is_first))
     return layers, rows
 

@@ -14,7 +14,8 @@ from gpuwatch.probes.torch.numerics import origin
 from gpuwatch.probes.torch.numerics.readings import Readings, on_host, plain
 from gpuwatch.probes.torch.torch_state import TorchState
 from gpuwatch.records.structs import AnyRecord
-from gpuwatch.sampling.numerics import LOSS, Kind, NumericsLog
+from gpuwatch.sampling.number_readings import LOSS, Kind
+from gpuwatch.sampling.numerics import NumericsLog
 from gpuwatch.session.session import Session
 
 PROBE: Final = "the NaN probe"
@@ -172,12 +173,11 @@ def _first_small_weight(model: Any) -> Any:
     torch = sys.modules["torch"]
     for module, _ in zip(torch.nn.Module.modules(model), range(16), strict=False):
         for _, weight in vars(module)["_parameters"].items():
-            is_small = weight is not None and weight.numel() <= _LARGEST_WITNESS
-            is_plain = type(weight) is torch.nn.Parameter and not vars(
-                weight
-            )  # FSDP marks its own.
-            is_dense = not isinstance(module, torch.nn.Embedding)
-            if is_small and is_plain and is_dense and weight.requires_grad:
+            if type(weight) is not torch.nn.Parameter or isinstance(module, torch.nn.Embedding):
+                continue
+            # A library that shards or moves weights marks them. Hugging Face's mark is harmless.
+            is_unmarked = vars(weight).keys() <= {"_is_hf_initialized"}
+            if is_unmarked and weight.requires_grad and weight.numel() <= _LARGEST_WITNESS:
                 return weight
     return None
 

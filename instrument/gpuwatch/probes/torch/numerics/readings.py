@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Final
 
-from gpuwatch.sampling.numerics import Detail, Kind, Reading
+from gpuwatch.probes.torch.saved_tensors import storage_of
+from gpuwatch.sampling.number_readings import Detail, Kind, Reading
 
 _RING_LENGTH: Final = 8192
 _MOST_WAITING: Final = 65_536
@@ -30,13 +31,19 @@ def plain(tensor: Any) -> Any:
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or tensor.is_nested:
         return None
     is_readable = (tensor.is_cpu or tensor.is_cuda) and tensor.layout is torch.strided
-    return tensor if is_readable and tensor.is_floating_point() and tensor.data_ptr() else None
+    if not is_readable or not tensor.is_floating_point():
+        return None
+    # FSDP frees a storage under its views, whose addresses are then not 0 and not valid either.
+    address, size_bytes = storage_of(tensor)
+    return tensor if address and size_bytes and tensor.numel() else None
 
 
 class _Ring:
     def __init__(self) -> None:
         torch = sys.modules["torch"]
         self._tensor = torch.empty(_RING_LENGTH, dtype=torch.float32, device="cpu", pin_memory=True)
+        # It is never freed. That would call CUDA at exit, which aborts a job whose GPU has failed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._tensor))
         self._bits = (ctypes.c_uint32 * _RING_LENGTH).from_address(self._tensor.data_ptr())
         self._values = (ctypes.c_float * _RING_LENGTH).from_address(self._tensor.data_ptr())
         self._sent = self._taken = 0
