@@ -55,6 +55,27 @@ def test_a_job_that_has_ended_gets_no_forecast():
     )
 
 
+def grow_with_no_step(job, seconds):
+    for _ in range(seconds):
+        job.job = replace(job.job, memory_bytes=job.job.memory_bytes + 50 * MIB)
+        job.wait(1000)
+        job.beat()
+    return [found.kind for found in findings(job) if found.kind == "memory_growth"]
+
+
+def test_loading_and_compiling_are_no_leak_unless_they_never_end():
+    job = Recording()
+    assert grow_with_no_step(job, 60) == []
+    assert grow_with_no_step(job.train(0.1, **HEALTHY), 60) == []
+    assert grow_with_no_step(job, 240) == ["memory_growth"]
+
+
+def test_nor_is_what_a_job_took_after_its_last_step():
+    job = Recording().train(2, **HEALTHY)
+    grow_with_no_step(job, 30)
+    assert grow_with_no_step(job.finish(), 0) == []
+
+
 @pytest.mark.parametrize("what", ["descriptors", "threads"])
 def test_a_count_that_grows_towards_its_limit(what):
     [found] = findings(trained(30, **{what: lambda s: 20 * s, f"most_{what}": lambda s: 1024}))

@@ -94,6 +94,72 @@ def test_a_batch_that_is_too_large_and_the_size_that_fits(box, loop, batch):
     assert advised >= (8 if batch > 1000 else 24)  # The most that fits is about 56.
 
 
+TINY = """
+torch.cuda.set_per_process_memory_fraction(min(1.0, (2 << 30) / torch.cuda.mem_get_info()[1]))
+from torch.utils.checkpoint import checkpoint
+class Words(nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        self.embed, self.run = nn.Embedding(16000, 512), run
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512)) for _ in range(8))
+        self.head = nn.Linear(512, 16000, bias=False)
+    def forward(self, ids):
+        hidden = self.embed(ids)
+        for block in self.blocks: hidden = self.run(block, hidden)
+        return self.head(hidden).float().log_softmax(-1)
+def in_halves(block, hidden):
+    with torch.autocast("cuda", torch.bfloat16): return block(hidden).float()
+def again_later(block, hidden): return checkpoint(block, hidden, use_reentrant=False)
+def images():
+    widths = [width for width in (16, 32, 64, 128, 256, 512) for _ in range(3)]
+    return nn.Sequential(*(nn.Conv2d(a, b, 3, b // a, 1) for a, b in zip([16, *widths], widths)))
+with torch.device("cuda"): net, given = {job}
+optimizer = torch.optim.AdamW(net.parameters())
+def closure():
+    optimizer.zero_grad(); net(given.expand({batch}, *given.shape).contiguous()).mean().backward()
+for _ in range(2): optimizer.step(closure)  # as Lightning does
+"""
+
+
+@pytest.mark.parametrize(
+    ("job", "batch", "least"),
+    [
+        ("Words(in_halves), torch.zeros(128).long()", 512, 16),
+        ("Words(again_later), torch.zeros(128).long()", 512, 16),
+        ("images(), torch.zeros(16, 256, 256)", 96, 8),
+    ],
+    ids=["autocast", "checkpointing", "convolutions"],
+)
+def test_the_size_that_fits_for_other_kinds_of_pass(box, gpu, job, batch, least):
+    assert box.fork(TINY.format(job=job, batch=batch)).returncode == 1
+    found = box.report()["findings"][0]
+    assert f"a batch of {batch} is too large" in found["summary"] and found["phase"] == "forward"
+    advised = int(re.search(r"Use a batch of (\d+)", found["advice"])[1])
+    assert advised >= least and box.fork(TINY.format(job=job, batch=advised)).returncode == 0
+
+
+def test_in_validation_the_batch_is_what_the_first_model_was_given(box, gpu):
+    validation = """
+with torch.no_grad():
+    net.blocks.eval()(net.embed.eval()(torch.zeros(16, 128, dtype=torch.long, device="cuda")))
+    torch.empty(1 << 40, device="cuda")
+"""
+    found = cause_of_death(box, LOOPS["plain"] + validation, steps=5)
+    assert "The batch was 16×128, as usual." in found["evidence"]
+
+
+def test_stale_views_and_proxies_among_the_variables_do_not_stop_the_search(box, gpu):
+    fault = """
+halves = net.head.weight.chunk(2)  # After an update, torch refuses to give their `grad_fn`.
+class Proxy:
+    __dict__ = property(lambda self: print("its code ran"))
+proxy, kept = Proxy(), []
+def after_forward(logits): kept.append(logits.detach())
+"""
+    result, report = run(box, LOOPS["plain"], fault)
+    assert "`kept` holds" in report["findings"][0]["summary"] and not result.stdout
+
+
 def test_a_model_that_is_too_large(box, loop):
     found = cause_of_death(box, loop, batch=1, depth=70)
     assert "the model is too large" in found["summary"] and "FSDP" in found["advice"]

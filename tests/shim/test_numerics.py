@@ -101,6 +101,56 @@ for step, (a, b) in enumerate(DataLoader(Rows(), 8), 1):
     assert "The gradients are not finite" in words and "indices 192 to 199" in words
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "lambda a: checkpoint(model, a, use_reentrant=False)",
+        pytest.param("torch.compile(model, backend='aot_eager')", marks=pytest.mark.system),
+    ],
+)
+def test_no_module_is_vouched_for_whose_input_cannot_be_read(box, forward):
+    script = f"""
+from torch.utils.checkpoint import checkpoint
+model[1].forward = lambda value: (value + shift).sqrt()
+forward, shift = {forward}, torch.tensor(100.0)
+for step, (a, b) in enumerate(DataLoader(Rows(), 8), 1):
+    shift.fill_(100 if step < 9 else -100)
+    optimizer.zero_grad(); forward(a).mean().backward(); optimizer.step()
+"""
+    found, words = found_in(box, script)
+    assert (found["step"], found["module"]) == (9, None)
+    assert "still finite" not in words and "batch held" not in words
+
+
+def test_a_mask_a_freed_storage_and_indices_that_are_arrays_do_not_mislead_the_look(box):
+    script = """
+causal = torch.full((8, 8), -torch.inf).triu(1)
+pairs = [torch.tensor([index, index]) for index in range(80)]
+model.gain = nn.Parameter(torch.ones(8, 4))
+for step, _ in enumerate(DataLoader(Rows(), 8, sampler=pairs), 1):
+    gathered = torch.ones(1 << 16)
+    loss = model(model.gain * gathered[4096:4128].view(8, 4)).sum() * (torch.nan if step == 5 else 1)
+    gathered.untyped_storage().resize_(0)  # FSDP does this between the two passes.
+    def gather(_): gathered.untyped_storage().resize_(4 << 16); gathered.data.fill_(1)
+    loss.register_hook(gather)
+    optimizer.zero_grad(); loss.backward(); optimizer.step()
+"""
+    found, words = found_in(box, script)
+    assert found["step"] == 5 and "it began in the model or in the loss" in words
+    assert "indices" not in words
+
+
+def test_a_skipped_bad_gradient_is_an_event_where_no_loss_can_be_read(box):
+    script = """
+for step, (a, b) in enumerate(DataLoader(Rows(), 8), 1):
+    optimizer.zero_grad(); model(a).backward(b * (torch.inf if step == 10 else 1))
+    if not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite(): optimizer.zero_grad()
+    optimizer.step()
+"""
+    assert numeric_findings(box.train(DATA + script)) == []
+    assert "not finite at step 10" in " ".join(box.gpuwatch("report").stdout.split())
+
+
 def test_a_micro_batch_is_named_and_its_step_is_that_of_the_update(box):
     script = """
 x[8 * 17] = float("nan")
@@ -147,7 +197,8 @@ for step in range(1, 81):
 def test_a_scalers_first_and_occasional_skips_are_normal(box):
     report = box.train(DATA + SCALED.format(overflows="step <= 12 or step in (40, 41, 60)"))
     assert numeric_findings(report) == [] and report["steps"] == 65
-    assert "skipped update" in box.gpuwatch("report").stdout
+    text = box.gpuwatch("report").stdout
+    assert "skipped update" in text and "not finite" not in text
 
 
 @pytest.mark.parametrize(
@@ -169,6 +220,15 @@ for step in range(1, 501):
     found, _ = found_in(box, script)
     assert (found["kind"], found["step"]) == ("divergence", 300)
     assert "loss spike at step 200: " in " ".join(box.gpuwatch("report").stdout.split())
+
+
+def test_a_first_update_after_fewer_passes_is_no_low_start(box):
+    script = """
+for number in range(8 * 100):
+    (loss_on(x[:8], y[:8]) + 1).backward()
+    if number % 8 == 0: optimizer.zero_grad(); optimizer.step()
+"""
+    assert numeric_findings(box.train(DATA + script)) == []
 
 
 def test_rival_losses_and_a_sweeps_next_model_have_not_diverged(box):
@@ -209,6 +269,22 @@ print(seen, sorted((event.key, event.count) for event in profile.key_averages())
 """
     bare = box.fork(DATA + script, GPUWATCH="0")
     assert found_in(box, script)[0]["step"] == 41 and box.stdout == bare.stdout
+
+
+def test_a_call_on_fake_tensors_adds_no_guard_and_no_warning(box):
+    script = """
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+for _ in range(20): train_on(x[:8], y[:8], optimizer)
+with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+    fake = nn.Sequential(nn.Linear(4, 1))
+    fake(mode.from_tensor(x, static_shapes=False))
+print(mode.shape_env.format_guards())
+for _ in range(3): train_on(x[:8], y[:8], optimizer)
+"""
+    bare = box.fork(DATA + script, GPUWATCH="0")
+    box.train(DATA + script)
+    assert box.stdout == bare.stdout and "Warning" not in box.stderr and " is off" not in box.stderr
 
 
 @pytest.mark.system

@@ -17,6 +17,10 @@ _SHARE_UNLEARNT: Final = 1 / 3  # of all that the loss had fallen
 # A loss that has hardly fallen may rise because the script weighs its terms anew.
 _LEAST_FALL: Final = 0.2
 _RATIO_WITH_NO_FALL: Final = 10
+_RATIO_OF_A_JUMP: Final = 3  # It does that by degrees, over more than the remembered blocks.
+# A loss that starts near zero, as a distance from the model's own copy does, is bound to rise.
+_LEAST_OPENING: Final = 0.5
+_RATIO_TO_THE_OPENING: Final = 5
 _RECOVERING: Final = 0.9
 _SPIKE_RATIO: Final = 1.25
 _SPIKE_REACHES: Final = 2  # A spike is this many times as far above the recent top as that is high.
@@ -43,10 +47,12 @@ class _Block(NamedTuple):
 class LossTrend:
     def __init__(self) -> None:
         self.rise: Rise | None = None  # for as long as the loss stays far above its trend
+        self.opening: float | None = None  # the loss before any update, if it is like the rest
         self._steps: list[int] = []
         self._losses: list[float] = []
         self._first: float | None = None
         self._recent: deque[_Block] = deque(maxlen=_BLOCKS_REMEMBERED)
+        self._calm: deque[float] = deque(maxlen=_BLOCKS_REMEMBERED)  # medians under the limit
         self._trend: float | None = None  # the lowest level that it has held
         self._spread = 0.0
         self._above: deque[float] = deque(maxlen=_BLOCKS_TO_STAY)  # medians, since it left
@@ -73,7 +79,7 @@ class LossTrend:
             self.rise = None
             return None
         if self._first is None:
-            self._first = statistics.median(losses[:quarter])
+            self._first = self._begin(block, losses)
         spike = self._spike_in(block, steps, losses)
         self._recent.append(block)
         limit = self._limit(self._first)
@@ -82,10 +88,22 @@ class LossTrend:
         else:
             self._above.clear()
             self.rise = None
+            self._calm.append(block.median)
             self._follow(block)
             # A rise may begin late in a block, and leave its median alone.
             self._left_at = None if limit is None else _start_of_last_run(steps, losses, limit)
         return spike
+
+    def _begin(self, block: _Block, losses: list[float]) -> float:
+        """Returns the level at the start. If the first updates threw it far up, it is the trend."""
+        opening, quarter = self.opening or 0.0, _BLOCK_STEPS // 4
+        is_far_up = block.median > _RATIO_TO_THE_OPENING * opening
+        has_stayed_up = min(losses[quarter:]) > _RATIO_OF_A_JUMP * opening
+        if opening < _LEAST_OPENING or not is_far_up or not has_stayed_up:
+            return statistics.median(losses[:quarter])
+        self._trend = opening
+        self._calm.extend([opening] * _BLOCKS_REMEMBERED)
+        return opening
 
     def _spike_in(self, block: _Block, steps: list[int], losses: list[float]) -> Spike | None:
         if len(self._recent) < _BLOCKS_OF_A_TREND or block.top <= self._recent[-1].top:
@@ -109,8 +127,10 @@ class LossTrend:
         if (trend := self._trend) is None:
             return None
         fall = first - trend
-        ratio = _LEAST_RATIO if fall >= _LEAST_FALL * first else _RATIO_WITH_NO_FALL
-        return max(ratio * trend, trend + _SHARE_UNLEARNT * fall, trend + _SPREADS * self._spread)
+        far = (_LEAST_RATIO if fall >= _LEAST_FALL * first else _RATIO_WITH_NO_FALL) * trend
+        if len(self._calm) == _BLOCKS_REMEMBERED:
+            far = min(far, _RATIO_OF_A_JUMP * max(trend, self._calm[0]))
+        return max(far, trend + _SHARE_UNLEARNT * fall, trend + _SPREADS * self._spread)
 
     def _stay_above(
         self, block: _Block, steps: list[int], losses: list[float], limit: float

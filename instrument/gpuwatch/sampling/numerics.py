@@ -35,6 +35,7 @@ class NumericsLog:
         self._trend, self._scale = LossTrend(), LossScale()
         self._round = Round(-1)
         self._last_scale = 1.0  # It outlasts a change of optimizer.
+        self._first_rounds: list[tuple[int, float]] = []  # the passes and the loss of each
         self._witnesses: Witnesses = {}  # taken since the last loss
         self._streak: Streak | None = None
 
@@ -69,11 +70,19 @@ class NumericsLog:
         if last.passes:
             self._steps.append(last.ended + 1)
             self._losses.append(last.loss / self._last_scale)
+            if len(self._first_rounds) < 2:
+                self._note_opening(last.passes, self._losses[-1])
         if len(last.norms) == 1:  # Each of several is only of some of the gradients.
             self._observe("grad_norm", [last.ended + 1], list(last.norms))
         if self._streak is not None and not last.is_bad:
             self._note("not finite", self._streak.first.step)
             self._streak = None
+
+    def _note_opening(self, passes: int, loss: float) -> None:
+        """Many loops that accumulate gradients make their first update after fewer passes."""
+        self._first_rounds.append((passes, loss))
+        first_passes, first_loss = self._first_rounds[0]
+        self._trend.opening = first_loss if passes == first_passes else None
 
     def _add_bad_loss(self, reading: Reading, earlier: Round) -> None:
         """`earlier` is the round of the loss before, which may be this round."""

@@ -26,9 +26,4 @@ class LastCall:
             self._takes_the_batch = id(model)
         elif id(model) != self._takes_the_batch:
             return False
-        shape = shape_of(given)
-        # To compare the lengths of a tensor that is being traced would constrain its graph.
-        is_traced = type(given) is not sys.modules["torch"].Tensor and any(
-            type(length) is not int for length in shape
-        )
-        return self.shapes.add(() if is_traced else shape, was_training)
+        return self.shapes.add(shape_of(given), was_training)

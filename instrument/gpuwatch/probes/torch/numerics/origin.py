@@ -97,7 +97,7 @@ def _layers(root: Any, weights: list[tuple[str, Any]]) -> tuple[list[_Layer], se
     names = {id(weight): clean_text(name) for name, weight in weights}
     of_weights = {storage_of(weight)[0] for _, weight in weights}
     layers, rows = [], set()
-    from_layers = set()  # the nodes whose results have been through a layer
+    from_layers: set[Any] = set()  # the nodes whose results have been through a layer
     for _, node in reversed(nodes_under([root])):
         saved = [each for each in saved_by(node) if storage_of(each)[0] not in of_weights]
         rows |= {each.shape[0] for each in saved if plain(each) is not None and each.ndim}
