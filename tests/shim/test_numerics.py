@@ -122,6 +122,24 @@ for step, (a, b) in enumerate(DataLoader(Rows(), 8), 1):
     assert "still finite" not in words and "batch held" not in words
 
 
+@pytest.mark.parametrize(
+    ("batch", "said"),
+    [("a := torch.randn(6, 4) / (step != 7)", "whose batch held"), ("numbers", "batch, or in its")],
+)
+def test_a_bad_batch_is_not_called_finite_under_checkpointing(box, batch, said):
+    script = f"""
+from torch.utils.checkpoint import checkpoint
+def forward(given): return model(torch.as_tensor(given))
+for step in range(1, 12):
+    numbers = torch.ones(6, 4).div(step != 7).numpy()
+    optimizer.zero_grad()
+    checkpoint(forward, {batch}, use_reentrant=False).sum().backward()
+    optimizer.step()
+"""
+    found, words = found_in(box, script)
+    assert found["step"] == 7 and said in words
+
+
 def test_a_mask_a_freed_storage_and_indices_that_are_arrays_do_not_mislead_the_look(box):
     script = """
 causal = torch.full((8, 8), -torch.inf).triu(1)

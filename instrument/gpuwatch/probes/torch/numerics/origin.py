@@ -26,7 +26,7 @@ _MOST_FIELDS: Final = 32
 
 
 class Found(NamedTuple):
-    origin: Origin
+    origin: Origin | None  # None if the batch could not be checked
     clue: Clue
     is_nan: bool = True
 
@@ -53,13 +53,14 @@ def of_loss(known: Known, root: Any) -> Found:
     in_the_pass = Found("loss", Clue(module, before[-1].module if before else None))
     if first_bad is not None and before and not first_bad.is_first:
         return in_the_pass
-    for name, tensor in _batches_among(variables, rows):
+    batches = list(_batches_among(variables, rows))
+    for name, tensor in batches:
         if (bad := _count_bad(tensor)) and not _is_a_mask(tensor):
             clue = Clue(module, None, clean_text(name, 80), bad, tensor.numel())
             return Found("batch", clue, bool(tensor.isnan().any()))
     if first_bad is not None and first_bad.is_first:
         return Found("batch", Clue(module), bool(first_bad.given.isnan().any()))
-    return in_the_pass
+    return in_the_pass if layers or batches else Found(None, Clue())
 
 
 def _is_a_mask(tensor: Any) -> bool:
@@ -92,7 +93,7 @@ def _count_bad(tensor: Any) -> int:
 
 
 def _layers(root: Any, weights: list[tuple[str, Any]]) -> tuple[list[_Layer], set[int]]:
-    """Returns the layers in the order that they ran, and the leading lengths of what is saved.
+    """Returns the layers in the order that they ran, and the leading lengths of the tensors.
     It leaves out those whose input cannot be read, as under checkpointing or the compiler."""
     names = {id(weight): clean_text(name) for name, weight in weights}
     of_weights = {storage_of(weight)[0] for _, weight in weights}
@@ -107,11 +108,19 @@ def _layers(root: Any, weights: list[tuple[str, Any]]) -> tuple[list[_Layer], se
         takes_weights = len(node.next_functions) > 1 and leaves_of(node)
         if weight is not None or takes_weights or not is_first:
             from_layers.add(node)
+            rows.update(_leading_lengths(node))
         # What it has saved may include its results, such as a norm's mean.
         given = max(saved, key=lambda each: each.numel(), default=None)
         if weight is not None and plain(given) is not None:
             layers.append(_Layer(names.get(id(weight)), given, is_first))
     return layers, rows
+
+
+def _leading_lengths(node: Any) -> list[int]:
+    """Returns those of its results, which a node knows even if it has saved nothing."""
+    results = getattr(node, "_input_metadata", ())
+    shapes = [each.shape for each in results if not each.is_nested_tensor]
+    return [shape[0] for shape in shapes if shape and type(shape[0]) is int]
 
 
 def _batches_among(variables: list[tuple[str, Any]], rows: set[int]) -> Iterable[tuple[str, Any]]:

@@ -138,7 +138,8 @@ def _read_loss(session: Session, watch: _Watch, loss: Any, root: Any) -> None:
         found = origin.of_loss(session.state(Known), root)
         bad = math.nan if found.is_nan else math.inf
         detail.clue = found.clue
-        queue.append((Kind.LOOKED, ended, 0.0, None))
+        if found.origin is not None:
+            queue.append((Kind.LOOKED, ended, 0.0, None))
         if found.origin == "batch":
             queue.append((Kind.INPUT, ended, bad, None))
         elif found.origin == "gradients":
