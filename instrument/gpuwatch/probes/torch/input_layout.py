@@ -79,7 +79,9 @@ def tensors_of(arguments: Arguments, options: Options) -> list[tuple[str, Any]]:
 
 
 def shape_of(tensor: Any) -> Shape:
-    return () if tensor is None or tensor.is_nested else tuple(tensor.shape)
+    # To compare the lengths of a tensor that is being traced would constrain its graph.
+    has_none = tensor is None or tensor.is_nested or tensor._has_symbolic_sizes_strides
+    return () if has_none else tuple(tensor.shape)
 
 
 def unwrapped(model: Any) -> Any:
