@@ -66,7 +66,7 @@ def test_a_changed_config_shows_in_the_model_the_optimizer_the_files_and_the_los
     text = " ".join(capsys.readouterr().out.split())
     assert "What differs: parameters, from 49 to 97" in text
     assert "The final loss went from 0.25 to nan, after 20 steps." in text
-    assert "loss 0.25 nan accuracy 0.5 0.5" in text
+    assert "loss 0.25 nan" in text and "accuracy 0.5 0.5" in text
 
 
 def test_a_trackers_config_is_recorded_without_its_secrets(box):

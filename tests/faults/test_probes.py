@@ -66,6 +66,7 @@ FAULTS = [
     ("summarising profiles", "Captures._summarise = lambda _, __, trace, ___: fail(trace.unlink()); capture()"),
     ("the communication probe", "group(); peers._call_began = fail"),
     ("the process group probe", "session().group_changed = fail; group()"),
+    ("the collectives probe", "group(); peers.messages.Messages.__init__ = fail; torch.distributed.barrier()"),
     ("sampling steps", "sampled_step.SampledStep.enter = fail"),
     ("sampling steps", "sampled_step.SampledStep.switch = fail"),
     ("timing modules", "module_times.ModuleTimes.measured = fail"),

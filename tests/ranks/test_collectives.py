@@ -108,6 +108,8 @@ def test_a_job_that_dies_of_the_timeout_names_the_rank_that_was_awaited(box):
     assert (found["rank"], found["line"]) == (1, box.line("# late"))
     assert "has not joined all_reduce" in found["summary"]
     assert found["summary"].endswith("rank 0 timed out after 6s")
+    _heading, lead, *_ = box.gpuwatch("report").stdout.split("\n\n")
+    assert lead.startswith("▲ Rank 1") and "has not joined all_reduce" in lead
 
 
 @pytest.mark.system

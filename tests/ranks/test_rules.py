@@ -94,15 +94,15 @@ def test_a_hang_names_the_odd_rank():
 
 def test_a_rank_that_died_first_is_named():
     ranks = train(job(), 15)
-    ranks[11].finish("failed", "MemoryError")
+    ranks[11].finish("failed", "ValueError")
     for rank in (*ranks[:11], *ranks[12:]):
         stick(rank, 50)
     found = findings(ranks)[0]
-    assert (found.kind, found.rank, found.advice) == ("hang", 11, "MemoryError")
+    assert (found.kind, found.rank, found.advice) == ("hang", 11, "ValueError")
     assert "died first" in found.summary
     for rank in (*ranks[:11], *ranks[12:]):
         rank.finish("failed", "RuntimeError: connection closed by peer")
-    assert ranks[0].run.error == "Rank 11: MemoryError"
+    assert ranks[0].run.error == "Rank 11: ValueError"
 
 
 @pytest.mark.parametrize("fault", [{"xids": [79]}, {"new_ecc_errors": 2}, {"state": "lost"}])

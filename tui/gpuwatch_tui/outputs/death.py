@@ -4,7 +4,7 @@ from typing import Final, NamedTuple
 
 from gpuwatch.records import tracebacks
 from gpuwatch_tui import units
-from gpuwatch_tui.diagnosis import saves
+from gpuwatch_tui.diagnosis import saves, waiting_ranks
 from gpuwatch_tui.diagnosis.finding import Finding, Severity, where
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.model.run import Run
@@ -24,14 +24,25 @@ def of(run: Run, verdict: Verdict) -> Death | None:
     if run.error is None:
         return None
     process, lost = run.culprit, lost_work(run)
-    causes = (f for f in verdict.findings if f.severity is Severity.DEATH)
-    if (cause := next((f for f in causes if f.rank in (None, process.rank)), None)) is not None:
+    if (cause := _cause(process.rank, verdict)) is not None:
         return Death(phrases.summary(cause, run), [cause.advice, *filter(None, [lost])], cause)
     place = tracebacks.own_place(process.last_words or "")
     at = f"It happened at {where(place)}." if place else None
     # A job that was ended from outside may have been using too much.
     memory = None if process.end else phrases.last_memory(process)
     return Death(_in_brief(run.error), list(filter(None, [at, lost, memory])), None)
+
+
+def _cause(rank: int, verdict: Verdict) -> Finding | None:
+    """Returns the finding that explains the death of this rank, which was the first to fail."""
+    for found in verdict.findings:
+        if found.severity is Severity.DEATH and found.rank in (None, rank):
+            return found
+    # Once a wait has timed out, the ranks fail in any order. The hang names the one at fault.
+    wait = waiting_ranks.fatal_wait(verdict.windows)
+    if wait is None or wait.timeout is None or wait.job.ranks[rank].has_ended:
+        return None
+    return verdict.standstill
 
 
 def _in_brief(error: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Final
 from gpuwatch.probes.guard import Arguments, Options
 from gpuwatch.probes.torch import input_layout
 from gpuwatch.probes.torch.input_layout import GivenInput, Layer, Layout
+from gpuwatch.probes.torch.saved_tensors import nodes_under
 from gpuwatch.records.counting import GRAPH_NODES, NO_CALL, SEVERAL_INPUTS
 
 _MOST_LAYERS: Final = 2048
@@ -54,7 +55,7 @@ class InputStudy:
             self.sites[site] = seen
         elif len(seen.nodes) == 1:
             given = (tensor for _, tensor in input_layout.tensors_of(arguments, options))
-            seen.is_recurrent = not _nodes_under(given).isdisjoint(seen.nodes[0])
+            seen.is_recurrent = not _numbers_under(given).isdisjoint(seen.nodes[0])
         self._open, self._first_node = seen, _next_node()
         self.layer_called(model, arguments, options)
         return not seen.nodes
@@ -75,7 +76,7 @@ class InputStudy:
         """Returns what was learned, or a doubt. With no backward pass, all calls count."""
         used = self.sites
         if roots is not None:
-            nodes = _nodes_under(roots)
+            nodes = _numbers_under(roots)
             reached = {
                 key: [not nodes.isdisjoint(made) for made in site.nodes]
                 for key, site in self.sites.items()
@@ -115,12 +116,6 @@ def _next_node() -> int:
     return int(sys.modules["torch"].autograd._get_sequence_nr())
 
 
-def _nodes_under(tensors: Iterable[Any]) -> set[int]:
+def _numbers_under(tensors: Iterable[Any]) -> set[int]:
     """Returns the numbers of the autograd nodes that lead to these tensors."""
-    waiting = [getattr(each, "grad_fn", None) or getattr(each, "node", None) for each in tensors]
-    seen = set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting.extend(earlier for earlier, _ in node.next_functions)
-    return {node._sequence_nr() for node in seen}
+    return {number for number, _ in nodes_under(tensors)}

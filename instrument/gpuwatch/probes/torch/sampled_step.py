@@ -20,6 +20,7 @@ from gpuwatch.probes.guard import Arguments, guarded
 from gpuwatch.probes.torch.cuda_device import CudaDevice
 from gpuwatch.probes.torch.module_tree import ModuleTree, NamedModule, is_model, is_the_compilers
 from gpuwatch.probes.torch.peers import is_in_backward_pass
+from gpuwatch.probes.torch.saved_tensors import whole_graph
 from gpuwatch.probes.torch.stamps import DeviceStamps, HostStamps
 from gpuwatch.probes.torch.torch_state import DEVICE_TIMING, TorchState
 from gpuwatch.records.modules import Limit, Unseen
@@ -28,7 +29,6 @@ from gpuwatch.timeline.ledger import COMPILE, EVAL, ROLLOUT
 
 PROBE: Final = "sampling steps"
 _MOST_STAMPS: Final = 100_000
-_MOST_NODES: Final = 200_000
 _MOST_IGNORED_CALLS: Final = 64
 # A stamp also costs this much outside the clock's two readings: the guard, and autograd's call.
 _UNMEASURED_NS: Final = 1500
@@ -37,7 +37,6 @@ _HIDING_NODES: Final[dict[str, Unseen]] = {
     "CompiledFunctionBackward": "compiled",
     "GraphedBackward": "graph",
 }
-_LEAF: Final = 2**64 - 1  # the number of a node that adds a gradient to a parameter
 
 
 class Spoiled(Enum):
@@ -231,7 +230,7 @@ class SampledStep:
             return timed
         entered_ns = self._clock_ns()
         with self.own_work(), self._torch._C.DisableTorchFunction():
-            if (nodes := nodes_under(roots)) is None:
+            if (nodes := whole_graph(roots)) is None:
                 self._spoil(Spoiled.TOO_LARGE)
             else:
                 self._hook(nodes, runs_every_node, timed)
@@ -302,22 +301,6 @@ class SampledStep:
 
 def _timed_device(session: Session) -> CudaDevice | None:
     return None if DEVICE_TIMING in session.off else session.state(TorchState).device
-
-
-def nodes_under(roots: Iterable[Any]) -> list[tuple[int, Any]] | None:
-    """Returns the graph's nodes and their numbers in autograd's order, or None for too many."""
-    firsts = (getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots)
-    seen = {node for node in firsts if node is not None}
-    waiting = list(seen)
-    while waiting:
-        if len(seen) > _MOST_NODES:
-            return None
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in seen:
-                seen.add(node)
-                waiting.append(node)
-    numbered = [(number, node) for node in seen if (number := node._sequence_nr()) != _LEAF]
-    return sorted(numbered, key=lambda pair: pair[0], reverse=True)
 
 
 @guarded(PROBE)

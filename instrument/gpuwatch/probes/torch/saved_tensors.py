@@ -37,6 +37,13 @@ def nodes_under(
     return sorted(numbered, key=lambda pair: pair[0], reverse=True)
 
 
+def whole_graph(roots: Iterable[Any]) -> list[tuple[int, Any]] | None:
+    """As `nodes_under`, but returns None for a graph too large to be seen whole."""
+    seen: set[Any] = set()
+    nodes = nodes_under(roots, seen)
+    return nodes if len(seen) < MOST_NODES else None
+
+
 @functools.lru_cache(maxsize=1024)
 def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]

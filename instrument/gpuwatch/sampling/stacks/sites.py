@@ -53,6 +53,8 @@ def places(stack: RawStack) -> list[Place]:
 
 
 def locate(stack: RawStack) -> Located | None:
+    if any(_is_a_guard(code) for code, _ in stack):
+        return None  # What a probe asks of torch is no work of the script's line.
     stack = without_ours(stack)
     if not stack:
         return None
@@ -131,6 +133,11 @@ def _package(code: CodeType) -> str:
 
 def is_ours(code: CodeType) -> bool:
     return code.co_filename.startswith(_OWN_FILES)
+
+
+def _is_a_guard(code: CodeType) -> bool:
+    """Whether it is the frame under which `guarded` runs a probe's handler."""
+    return code.co_name == "guard" and is_ours(code)
 
 
 def without_ours(stack: RawStack) -> RawStack:

@@ -94,6 +94,11 @@ def _larger_batch(case: Case) -> tuple[str, list[str]] | None:
         return None
     used = max(sample.memory_used_bytes or 0 for samples in gpus for sample in samples)
     total = gpus[0][-1].memory_total_bytes
+    # The script may have capped its share of the card, and a peak may fall between two readings.
+    use = window.process.troubles.memory.at(window.end_ns)
+    if use is not None and use.peak_bytes and use.limit_bytes:
+        outside = use.outside_bytes or 0
+        used, total = max(used, use.peak_bytes + outside), use.limit_bytes + outside
     if not used or not total or used > _MOST_MEMORY * total:
         return None
     factor = 2

@@ -11,7 +11,7 @@ from typing import Any, Final, NamedTuple
 from gpuwatch.probes.guard import Arguments
 from gpuwatch.probes.torch.arithmetic import nodes
 from gpuwatch.probes.torch.arithmetic.tally import Cost, Size, Tally, precision_of, sizes_of
-from gpuwatch.probes.torch.sampled_step import nodes_under
+from gpuwatch.probes.torch.saved_tensors import whole_graph
 
 _CONVOLUTIONS: Final = ("conv1d", "conv2d", "conv3d")
 _TRANSPOSED: Final = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
@@ -47,7 +47,7 @@ class CompiledGraph:
                 self._add_without_gradient(torch, node, tensors[0])
 
     def _add_differentiated(self, results: list[Any]) -> None:
-        if (numbered := nodes_under(results)) is None:
+        if (numbered := whole_graph(results)) is None:
             self._forward.uncounted.add("a very large compiled graph")
         for _, node in numbered or ():
             if (cost := nodes.cost_of(node, lambda edge: edge[0] is not None)) is not None:

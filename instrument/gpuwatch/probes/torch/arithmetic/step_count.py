@@ -16,7 +16,7 @@ from gpuwatch.probes.torch.arithmetic import layers, nodes
 from gpuwatch.probes.torch.arithmetic.compiled import CompiledGraph
 from gpuwatch.probes.torch.arithmetic.tally import Tally
 from gpuwatch.probes.torch.peers import is_in_backward_pass
-from gpuwatch.probes.torch.sampled_step import nodes_under
+from gpuwatch.probes.torch.saved_tensors import whole_graph
 
 _MOST_CALLS: Final = 100_000
 _LEFT_FOR_LATER: Final = "a backward pass with create_graph"
@@ -91,7 +91,7 @@ class StepCount:
             self._tally.uncounted.add(_LEFT_FOR_LATER)
             return
         self._tally.uncounted.discard(_LEFT_FOR_LATER)
-        if (numbered := nodes_under(roots)) is None:
+        if (numbered := whole_graph(roots)) is None:
             self.is_whole = False
             return
         needs_gradient = _needing_gradients(numbered, wanted)
