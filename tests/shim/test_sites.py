@@ -80,6 +80,77 @@ def test_a_role_comes_from_torchs_own_code_and_not_from_a_name(box):
     """)  # fmt: skip
 
 
+WRAPPING_LIBRARY = """
+import contextlib, functools
+
+def decorated(function):
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+    return wrapper
+
+class Wrapped:
+    def __init__(self, function):
+        self.function = function
+    def __call__(self, *args):
+        return self._run(*args)
+    def _run(self, *args):
+        return self.function(*args)
+
+@contextlib.contextmanager
+def managed():
+    yield
+
+def work(*args):
+    return _work(*args)
+
+def _work(look):
+    look()
+
+layered = decorated(Wrapped(managed()(functools.partial(functools.lru_cache(0)(work)))))
+"""
+
+
+def test_a_call_is_named_as_it_was_written_through_wrappers_of_any_kind(box):
+    (box.folder / "site-packages").mkdir()
+    box.write(WRAPPING_LIBRARY, "site-packages/wrapping.py")
+    box.train("""
+        sys.path.insert(0, os.path.abspath("site-packages"))
+        import wrapping as tools
+        from gpuwatch.sampling.stacks import sites
+        from gpuwatch.sampling.stacks.capture import stack_of
+        found = []
+        def look(*_):
+            stack = stack_of(threading.get_ident())
+            site = sites.locate(stack[[code for code, _ in stack].index(look.__code__) + 1 :])
+            found.append((site.written, site.call))
+        def own_decorator(function):
+            def wrapper(*args):
+                return function(*args)
+            return wrapper
+        class Sum:
+            __add__ = look
+
+        tools.layered(look)
+        assert found.pop() == ("tools.layered", "wrapping.work")
+        renamed = own_decorator(tools.layered)
+        renamed(look)
+        assert found.pop() == ("renamed", "wrapping.work")
+        optimizer = sgd()
+        optimizer.step(look)
+        written, call = found.pop()
+        assert written == "optimizer.step" and call.startswith("torch.optim.sgd.")
+        layer = torch.nn.Identity()
+        layer.register_forward_hook(look)
+        layer(torch.ones(1))
+        assert found.pop()[0] == ("layer" if sys.version_info >= (3, 11) else None)
+        if sys.version_info >= (3, 11):
+            dict(secret=tools)["secret"].layered(look)
+            assert found.pop()[0] == "dict()[].layered"
+        Sum() + len(found)
+        assert found.pop() == (None, None)
+    """)  # fmt: skip
+
+
 def test_a_library_is_one_however_it_is_installed_and_the_scripts_project_is_the_users(box):
     is_library = {
         "project/src/ours/data.py": False,

@@ -29,7 +29,9 @@ class CostlyLine(NamedTuple):
 
     @property
     def call(self) -> str:
-        """Keeps a call's package, and its last two names."""
+        """The call as the line spells it, or a library's package and its last two names."""
+        if self.total.site.written and not self.total.hands_over:
+            return self.total.site.written
         names = [name for name in (self.total.call or "").split(".") if name != "<locals>"]
         return ".".join(names) if len(names) <= 3 else f"{names[0]} {names[-2]}.{names[-1]}"
 

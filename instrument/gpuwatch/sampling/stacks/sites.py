@@ -1,6 +1,5 @@
 """Reduces a stack to the innermost line of the user's code, and what it was doing there."""
 
-import inspect
 import os
 import sys
 from itertools import pairwise
@@ -8,7 +7,7 @@ from types import CodeType
 from typing import Final, NamedTuple
 
 from gpuwatch.records.structs import LibraryCall, Place, Role, Scope, clean_text
-from gpuwatch.sampling.stacks.calls import called_name, line_at
+from gpuwatch.sampling.stacks.calls import is_a_wrapper, is_passing_on, line_at, written_call
 from gpuwatch.sampling.stacks.capture import RawStack
 from gpuwatch.sampling.stacks.origins import OWN_FOLDER, is_library, module_name
 from gpuwatch.sampling.stacks.roles import Doing, is_the_loaders_own
@@ -33,6 +32,7 @@ class Located(NamedTuple):
     without_torch: bool = False
     draws_indices: bool = False
     inside: tuple[LibraryCall, ...] = ()
+    written: str | None = None
 
 
 def note_loop(stack: RawStack) -> None:
@@ -60,7 +60,8 @@ def locate(stack: RawStack) -> Located | None:
     depth = own_depth or 0
     code, offset = stack[depth]
     callees = _shown(stack[:depth])
-    call = _library_name(callees[0][0]) if callees else called_name(code, offset)
+    written = _as_written(stack[depth:])
+    call = _library_name(callees[0][0]) if callees else written
     scope: Scope = "line" if code in _loop else "function"
     library_frames = stack[:own_depth]
     driver_depth = _driver_depth(library_frames)
@@ -77,7 +78,8 @@ def locate(stack: RawStack) -> Located | None:
         doing.launches,
         doing.is_without_torch,
         doing.draws_indices,
-        _library_calls(library_frames, driver_depth) if has_inside else (),
+        _library_calls(library_frames, driver_depth, doing.role) if has_inside else (),
+        written,
     )
 
 
@@ -95,16 +97,28 @@ def _own_depth(stack: RawStack) -> int | None:
     return None if own is None else files.index(own)
 
 
+def _as_written(stack: RawStack) -> str | None:
+    """Names the innermost frame's call. A wrapper knows that only as `function` or the like, so
+    the name then comes from the line that called the wrapper."""
+    caller = next((frame for frame in stack if not is_passing_on(*frame)), stack[0])
+    return written_call(*caller)
+
+
 def _driver_depth(frames: RawStack) -> int | None:
     """Finds the innermost frame that only drives the work: a framework's loop, or a loader."""
     drives = (code in _loop or is_the_loaders_own(code) for code, _ in frames)
     return next((depth for depth, is_driving in enumerate(drives) if is_driving), None)
 
 
-def _library_calls(frames: RawStack, driver_depth: int | None) -> tuple[LibraryCall, ...]:
+def _library_calls(
+    frames: RawStack, driver_depth: int | None, role: Role
+) -> tuple[LibraryCall, ...]:
     """Picks the calls that say most: the first under the driver, the first into another package,
     and the deepest."""
     below = _shown(frames[:driver_depth])  # A driver's own lines are no one call to mend.
+    in_torch = [depth for depth, frame in enumerate(below) if _package(frame[0]) == "torch"]
+    if role == "upkeep" and in_torch:  # Users know `Adam.step`, and not the functions under it.
+        below = below[: in_torch[0] + 1]
     entries = [
         inner for outer, inner in pairwise(below) if _package(outer[0]) != _package(inner[0])
     ]
@@ -116,13 +130,7 @@ def _library_calls(frames: RawStack, driver_depth: int | None) -> tuple[LibraryC
 
 def _shown(frames: RawStack) -> RawStack:
     """Returns the frames that are worth naming, outermost first."""
-    return tuple(frame for frame in reversed(frames) if not _is_a_go_between(frame[0]))
-
-
-def _is_a_go_between(code: CodeType) -> bool:
-    """A library's nested function is mostly a decorator's wrapper."""
-    is_nested = bool(code.co_flags & inspect.CO_NESTED) and not code.co_name.startswith("<")
-    return is_nested or code.co_name in ("_call_impl", "_wrapped_call_impl")
+    return tuple(frame for frame in reversed(frames) if not is_a_wrapper(frame[0]))
 
 
 def _package(code: CodeType) -> str:
