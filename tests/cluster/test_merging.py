@@ -139,7 +139,7 @@ def test_a_viewer_follows_a_restart_and_keeps_each_attempts_lines_apart(tmp_path
 
 def test_attempts_that_are_not_on_record_are_owned_up_to(box):
     record(box.runs, 0, size=1, attempt=2)
-    assert "not all on record" in box.report()["notes"][0]
+    assert "were not recorded here" in box.report()["notes"][0]
 
 
 def test_more_ranks_than_descriptors_are_all_followed(box):

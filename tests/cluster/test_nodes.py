@@ -128,7 +128,7 @@ def test_a_copy_that_stops_early_is_said_to_and_fails_no_run(box):
     assert (report["run"]["state"], report["run"]["error"]) == ("finished", None)
     assert [rank["stale"] for rank in report["ranks"]] == [False, True]
     wait_for(lambda: Catalog(box.runs).entries()[0].state == "finished", timeout_s=30)
-    assert "seen only up to step 5, so totals may fall short" in report["notes"][0]
+    assert "seen only up to step 5, so totals may be too low" in report["notes"][0]
 
 
 @pytest.mark.system

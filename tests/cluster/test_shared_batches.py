@@ -27,7 +27,11 @@ JOBS = {
         "counted once",
     ),
     "replicas with no loader": ("run(replicated(), same.split(8))", 48, None),
-    "no loader, and no sign": ("run(model, same.split(8))", None, "may or may not share"),
+    "no loader, and no sign": (
+        "run(model, same.split(8))",
+        None,
+        "unclear whether the ranks share",
+    ),
 }
 
 

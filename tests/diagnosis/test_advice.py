@@ -147,13 +147,16 @@ class Job:
     [
         (Job(), "Raise num_workers from 0 to 4: 31 cores are idle."),
         (Job(workers=1), "Raise num_workers from 1 to 4: 31 cores are idle."),
-        (Job(blocked=True, cores=2), "Raise num_workers from 0 to 4: loading is often blocked."),
-        (Job(blocked=True, read_bytes_per_s=5e7), "to 4: reads wait for storage."),
+        (
+            Job(blocked=True, cores=2),
+            "Raise num_workers from 0 to 4: loading often waits without using the CPU.",
+        ),
+        (Job(blocked=True, read_bytes_per_s=5e7), "to 4: loading often waits for storage."),
         (Job(is_iterable=True), "to 4, and give the dataset at least 4 shards"),
         (Job(passes=20, batches=30), "with persistent_workers=True"),
         (Job(5, workers=2, passes=20, batches=30), "Set persistent_workers=True"),
         (Job(0.2, workers=2, tensors=20), "Lower num_workers from 2 to 0"),
-        (Job(workers=4, worker_cores=1), "Widen the workers' affinity to the job's 32 cores."),
+        (Job(workers=4, worker_cores=1), "Widen the workers' CPU affinity to the job's 32 cores."),
     ],
 )
 def test_a_setting_buys_what_it_promises_and_is_not_advised_again(job, advice):
@@ -167,15 +170,15 @@ def test_a_setting_buys_what_it_promises_and_is_not_advised_again(job, advice):
 @pytest.mark.parametrize(
     ("job", "words"),
     [
-        (Job(obstacle="unsharded"), "Workers might each repeat this IterableDataset"),
-        (Job(workers=1, obstacle="unsharded"), "Workers might each repeat this IterableDataset"),
-        (Job(obstacle="device"), "Workers cannot make batches on a GPU"),
-        (Job(cores=1), "No core is idle"),
-        (Job(cores=8, threads=8), "No core is idle"),
+        (Job(obstacle="unsharded"), "Workers could repeat your data: this Iterable"),
+        (Job(workers=1, obstacle="unsharded"), "Workers could repeat your data: this Iterable"),
+        (Job(obstacle="device"), "the batches are made on a GPU"),
+        (Job(cores=1), "no core is idle"),
+        (Job(cores=8, threads=8), "no core is idle"),
         (Job(tensors=200), "Make dataset.py:41 cheaper"),
         (Job(passes=100, batches=4, made_anew=True), "Make dataset.py:41 cheaper"),
         (Job(passes=10, batches=40, made_anew=True, forks=False), "Make dataset.py:41 cheaper"),
-        (Job(1, passes=10, batches=40, sampler_ms=500), "Workers cannot help a sampler"),
+        (Job(1, passes=10, batches=40, sampler_ms=500), "Workers cannot help: it runs in the main"),
     ],
 )
 def test_workers_are_not_advised_where_they_would_harm(job, words):
@@ -213,7 +216,9 @@ def test_a_cheaper_line_promises_its_own_share_and_gives_the_ceiling_apart():
     job.loader(workers=0)
     job.train(10, lambda _: (job.sampled("data", 6), job.sampled("data", 3, line=50)), data=9)
     (finding,) = judge_whole(job.run).findings
-    assert phrases.advice(finding).endswith("Up to 1.50× faster; 2.0× with none of this loss.")
+    assert phrases.advice(finding).endswith(
+        "Up to 1.50× faster (2.0× if this cost were gone entirely)."
+    )
     assert objects.finding(finding)["speedup_ceiling"] == pytest.approx(2)
 
 
@@ -227,7 +232,7 @@ def test_short_pauses_are_counted_and_less_often_names_its_factor(phase, verb):
     job = validating(8, lambda step: 30 if step % 32 == 0 else 6, phase=phase)
     (finding,) = judge_whole(job.run).findings
     assert finding.advice == f"{verb} every 32 steps, not every 8."
-    assert "between steps: every 8 steps, for 11.6 ms" in " ".join(finding.evidence)
+    assert "times, every 8 steps, and took 11.6 ms" in " ".join(finding.evidence)
     assert finding.speedup == pytest.approx((72 + 12) / (72 + 3), rel=0.01)
 
 
@@ -298,7 +303,7 @@ def test_short_passes_of_kept_workers_would_gain_from_being_joined():
     job = Job(60, workers=8, persistent=True, passes=40, batches=10)
     first = job.findings()[0]
     words = " ".join([phrases.advice(first), *first.evidence])
-    promised = float(re.search(r"about ([\d.]+)× faster: Join the epochs", words)[1])
+    promised = float(re.search(r"about ([\d.]+)× faster: Use a sampler that repeats", words)[1])
     joined = replace(job, passes=1, batches=400)
     assert promised == pytest.approx(job.seconds() / joined.seconds(), rel=0.1)
 

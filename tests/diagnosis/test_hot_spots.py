@@ -174,7 +174,7 @@ def test_work_without_gradient_is_found_but_not_in_a_frozen_model():
     ("ms", "weights", "advice"),
     [
         (12, Weights(6, 2_000_000), None),
-        (60, Weights(6, 2_000_000), "only every so many steps"),
+        (60, Weights(6, 2_000_000), "less often than every step"),
         (60, Weights(6, 20_000_000, 19_000_000), "sparse=True"),
         (60, Weights(2000, 1_000_000), "fused=True"),
     ],
@@ -214,6 +214,16 @@ def test_a_librarys_occasional_hook_is_found_under_the_line_that_calls_the_model
     site = Site(0, MODEL.place, "tracker.look", "model", inside=inside)
     job.add(site, Lines(job.now_ns, [SiteTime(0, "forward", False, 100, 14_000 * MS, 0)]))
     assert job.findings()[0].summary.startswith("Work that only some steps do")
+
+
+def test_an_optimizer_that_a_framework_calls_is_not_occasional_work():
+    job = Traced(layers(30, 6, flops=3 * 10**9), UPDATE)
+    job.train(20, data=0, forward=30, backward=6, optimizer=100)
+    place = Place("/site-packages/framework.py", 4, "step", True)
+    inside = (LibraryCall("framework.Optimizer.step", place),)
+    site = Site(0, UPDATE.place, "framework.fit", "upkeep", "loop", inside=inside)
+    job.add(site, Lines(job.now_ns, [SiteTime(0, "optimizer", False, 100, 14_000 * MS, 0)]))
+    assert not any(f.summary.startswith("Work that only some steps do") for f in job.findings())
 
 
 def test_a_hook_on_layers_of_several_kinds_is_one_cause():

@@ -94,7 +94,9 @@ def test_a_frameworks_line_gives_way_to_the_costly_call_under_it():
     found = job.sound(10, each_step).report()
     [finding] = found["findings"]
     assert (finding["line"], finding["call"]) == (9, "plots.Plot.draw")
-    assert finding["summary"].endswith("35% of the time, mostly in Plot.draw, under train.py:9")
+    assert finding["summary"].endswith(
+        "35% of the time, mostly in Plot.draw, called from train.py:9"
+    )
     assert found["lines"][0]["file"] == "/lib/plots.Plot.draw.py"
 
 
@@ -156,7 +158,7 @@ def test_a_job_that_hung_and_went_on_is_not_healthy():
 def test_a_large_share_that_nothing_explains_is_not_healthy():
     job = Job()
     job.train(5, lambda _: job.wait(4), **SOUND)
-    assert job.said().startswith("No bottleneck was named, but 29% of the time is outside")
+    assert job.said().startswith("No bottleneck was named, but 29% of the time is spent outside")
 
 
 def test_each_line_inside_a_library_has_only_its_own_time():

@@ -65,13 +65,13 @@ def test_findings_are_ranked_by_time_lost_and_validation_is_not_blamed_on_input(
     ("cores_busy", "blocked", "advice"),
     [
         (3, False, "Raise num_workers from 2 to 5: 13 cores are idle."),
-        (15, False, "Make dataset.py:41 cheaper, or cache what it makes."),
+        (15, False, "Make dataset.py:41 cheaper, or cache its result."),
         (
             16,
             False,
-            "Make dataset.py:41 cheaper, or cache what it makes. No core is idle for more workers.",
+            "Make dataset.py:41 cheaper, or cache its result. More workers would not help: no core is idle.",
         ),
-        (16, True, "Raise num_workers from 2 to 5: loading is often blocked."),
+        (16, True, "Raise num_workers from 2 to 5: loading often waits without using the CPU."),
     ],
 )
 def test_workers_are_advised_only_where_they_would_help(job, cores_busy, blocked, advice):
@@ -162,8 +162,8 @@ def test_blocking_launches_matter_only_with_a_gpu(job):
     ("host", "ours", "threads", "workers", "words"),
     [
         ({"cores_busy": 16}, {}, 1, 0, "other programs use 15.0 of 16 cores"),
-        ({"cores": 2, "throttled_share": 0.8}, {}, 64, 0, "its cgroup allows 2 cores"),
-        ({}, {"cores_allowed": 1}, 1, 4, "it is pinned to 1 core"),
+        ({"cores": 2, "throttled_share": 0.8}, {}, 64, 0, "the job's cgroup allows only 2 cores"),
+        ({}, {"cores_allowed": 1}, 1, 4, "the job is pinned to 1 core"),
         ({"cores_busy": 16}, {"cores_busy": 16}, 1, 64, "64 workers on 16 cores"),
         ({"cores_busy": 16}, {"cores_busy": 16}, 64, 2, "64 threads on 16 cores"),
         ({"cores_busy": 16}, {"cores_busy": 16}, 1, 4, "the job's threads fill 16 cores"),

@@ -283,7 +283,7 @@ def test_a_stuck_job_gets_a_clear_answer(box):
     result = box.gpuwatch("profile")
     assert result.returncode == 1
     assert (
-        "takes no steps to profile" in result.stderr
+        "no steps to profile" in result.stderr
         and f"train.py:{box.line('# stuck')}" in result.stderr
     )
 

@@ -64,7 +64,7 @@ def test_damage_to_the_first_frame_loses_no_run(box):
         (listed,) = Catalog(box.runs).entries()
         assert (listed.id, listed.state, listed.steps) == (journal.parent.name, "finished", 1)
     report = box.report()
-    assert (report["samples"], report["notes"]) == (3, ["1 damaged part of the journal skipped"])
+    assert (report["samples"], report["notes"]) == (3, ["1 damaged part of the recording skipped"])
 
 
 def test_records_and_fields_from_a_later_release_are_passed_over():

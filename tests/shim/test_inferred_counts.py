@@ -154,11 +154,11 @@ LOOPS = {
     "a graph with a sparse matrix": ("nodes", None, """
         train(Does(lambda layer, x, a: a @ layer(x)), noise(9, 4), torch.eye(9).to_sparse())
     """),
-    "losses summed in a loop": ("one batch or on several", None, """
+    "losses summed in a loop": ("maybe on the same batch", None, """
         optimizer = sgd()
         for _ in range(5): update(sum(model(noise(6, 4)) for _ in range(3)), optimizer)
     """),
-    "two passes from two lines": ("one batch or on several", None, """
+    "two passes from two lines": ("maybe on the same batch", None, """
         optimizer = sgd()
         for _ in range(5):
             model(noise(6, 4)).sum().backward()

@@ -334,7 +334,7 @@ def test_counts(box, shape):
     notes = [n for n in report["notes"] if not ("in groups" in n and any(k in shape for k in late))]
     if samples is None:
         notes.remove(
-            "Samples are unknown: a step's calls of the model may be on one batch or on several"
+            "Samples are unknown: a step calls the model several times, maybe on the same batch"
         )
     assert (report["steps"], report["samples"], notes) == (steps, samples, [])
     assert report["time_s"]["forward"] > 0 < report["time_s"]["backward"]

@@ -67,7 +67,10 @@ for step, (a, b) in enumerate(DataLoader(Rows(), 8), 1):
     found, words = found_in(box, script)
     assert (found["step"], found["module"]) == (25, None)
     assert "it began in the model or in the loss" in words and "indices 192 to 199" in words
-    assert f"{box.folder}/20.pt, from step 20. The 2 from step 30 on came after it." in words
+    assert (
+        f"{box.folder}/20.pt, from step 20. 2 checkpoints were saved after it, from step 30 on."
+        in words
+    )
 
 
 def test_a_nan_made_between_layers_names_the_first_that_was_given_it(box):

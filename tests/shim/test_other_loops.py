@@ -204,7 +204,7 @@ def test_a_sweep_has_trials_and_no_finding_about_the_change_between_them(job):
     times = found["time_s"]
     assert (times["startup"], times["checkpoint"], times["other"]) == (7.1, 0.1, 0)
     assert found["findings"] == [] and found["step_s"]["max"] == 0.018
-    assert "It trained 2 models" in "\n".join(report.lines(job.run, verdict))
+    assert "The job trained 2 models" in "\n".join(report.lines(job.run, verdict))
 
 
 def test_models_that_train_in_turn_are_one_trial(job):

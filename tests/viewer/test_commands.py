@@ -178,7 +178,7 @@ def test_damage_is_counted_and_totals_survive_it(recorded):
     data[len(data) // 2] ^= 0xFF
     journal.write_bytes(data)
     report = recorded.report()
-    assert (report["steps"], report["notes"]) == (500, ["1 damaged part of the journal skipped"])
+    assert (report["steps"], report["notes"]) == (500, ["1 damaged part of the recording skipped"])
 
 
 def test_a_pipe_gets_plain_lines(recorded):

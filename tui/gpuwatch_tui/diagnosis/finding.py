@@ -94,11 +94,12 @@ def at(blame: SiteTotal | None, totals: list[SiteTotal]) -> str:
 
 
 def whereabouts(total: SiteTotal) -> str:
-    """Returns "at dataset.py:41 in decode", or "in Dataset.__getitem__, under train.py:9"."""
+    """Returns "at dataset.py:41 in decode", or "in Rows.__getitem__, called from train.py:9"."""
     place = total.site.place
     if not total.hands_over:
         return f"at {where(place)}"
-    return f"in {fix_at(total)}" + ("" if place.library else f", under {units.line_of(place)}")
+    caller = "" if place.library else f", called from {units.line_of(place)}"
+    return f"in {fix_at(total)}{caller}"
 
 
 def fix_at(total: SiteTotal) -> str:
@@ -127,12 +128,12 @@ def rank_and_host(process: Process) -> str:
     return f"Rank {process.rank} ({', '.join(places)})"
 
 
-def sampled_lines(totals: list[SiteTotal], of: str) -> list[str]:
+def sampled_lines(totals: list[SiteTotal], of: str = "that time") -> list[str]:
     """Words the top lines as evidence."""
     whole_s = seconds_in(totals)
     return [
-        f"{units.percent(line.seconds / whole_s)} of {of}: {where(line.site.place)}"
-        f"{_calling(line)} ({units.count(line.samples, 'sample')})"
+        f"{units.percent(line.seconds / whole_s)} of {of} is at {where(line.site.place)}"
+        f"{_calling(line)} ({units.count(line.samples, 'stack sample')})"
         for line in by_call(totals)[:4]
         if whole_s and line.seconds >= 0.05 * whole_s
     ]
@@ -144,4 +145,5 @@ def _calling(line: SiteTotal) -> str:
     deepest = deepest_call(line.parts)
     first = line.site.inside[0].name
     inner = "" if deepest.name == first else f", mostly in {short_name(deepest.name)}"
-    return f", calling {first}{inner} at {units.line_of(deepest.place)}"
+    called = first if line.hands_over else line.call or first
+    return f", calling {called}{inner} at {units.line_of(deepest.place)}"

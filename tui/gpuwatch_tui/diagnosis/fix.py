@@ -30,7 +30,7 @@ def advised(case: Case, finding: Finding, fixes: Iterable[Fix | None], otherwise
     helpful = [fix for fix in fixes if fix is not None and fix.saved_s > 0]
     chosen, *others = sorted(helpful, key=lambda fix: -fix.worth_s) or [otherwise]
     alternatives = [
-        f"Another way, {'about' if fix.is_forecast else 'up to'} {units.speedup(gain)} faster: "
+        f"Another fix, {'about' if fix.is_forecast else 'up to'} {units.speedup(gain)} faster: "
         f"{fix.advice}"
         for fix in others
         if case.matters(fix.saved_s) and (gain := case.speedup(fix.saved_s))

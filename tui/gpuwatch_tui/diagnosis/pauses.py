@@ -43,4 +43,4 @@ def frequency(repeats: Repeats) -> list[str]:
     about = "" if repeats.is_exact and repeats.every_steps.is_integer() else "about "
     each = units.duration(repeats.seconds / repeats.times)
     times = f"{'' if repeats.is_exact else 'about '}{units.count(repeats.times, 'time')}"
-    return [f"It came {times} between steps: {about}every {every}, for {each}."]
+    return [f"It happened {times}, {about}every {every}, and took {each} each time."]

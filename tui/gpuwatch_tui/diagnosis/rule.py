@@ -129,8 +129,9 @@ class Case:
         return units.percent(lost_s / self.window.seconds)
 
     def timed(self, lost_s: float, doing: str) -> str:
-        """Words a loss as evidence, as in "3 s of 10 s went on saving."."""
-        return f"{units.duration(lost_s)} of {units.duration(self.window.seconds)} went on {doing}."
+        """Words a loss as evidence, as in "3 s of 10 s was spent saving."."""
+        whole = units.duration(self.window.seconds)
+        return f"{units.duration(lost_s)} of {whole} was spent {doing}."
 
     def how_often(self, pause: str) -> list[str]:
         """Words how often a pause comes and how long it lasts as evidence."""
@@ -139,7 +140,7 @@ class Case:
             return []
         every = round((events[-1].step - events[0].step) / (len(events) - 1))
         each = units.duration(sum(event.duration_ns for event in events) / len(events) / 1e9)
-        return [f"It comes about every {units.count(every, 'step')}, for {each}."]
+        return [f"It happens about every {units.count(every, 'step')}, and takes {each}."]
 
     def speedup(self, lost_s: float | None) -> float | None:
         seconds = self.window.seconds

@@ -19,13 +19,15 @@ def before(step: int, processes: list[Process]) -> str:
     """Words the last checkpoint that holds nothing of this step or of later ones."""
     saves = of(processes)
     later = [save for save in saves if save.step >= step]
-    spoilt = f" The {len(later):,} from step {later[0].step:,} on came after it." if later else ""
+    spoilt = ""
     if len(later) == 1:
-        spoilt = f" The one at step {later[0].step:,} came after it."
+        spoilt = f" The checkpoint from step {later[0].step:,} was saved after it."
+    elif later:
+        spoilt = f" {len(later):,} checkpoints were saved after it, from step {later[0].step:,} on."
     overwritten = {save.path for save in later}
     earlier = [save for save in saves if save.step < step]
     good = [save for save in earlier if save.path not in overwritten]
     for last in (good or earlier)[-1:]:
         named = f"The last checkpoint before it is {last.path}, from step {last.step:,}"
-        return f"{named}.{spoilt}" if good else f"{named}, and has been overwritten since."
+        return f"{named}.{spoilt}" if good else f"{named}, but it has been overwritten since."
     return f"No checkpoint was seen before it.{spoilt}"

@@ -13,7 +13,7 @@ _ONLY_WAIT = 0.9
 _PIN_MEMORY = (
     "Copy to the GPU from pinned memory with non_blocking=True, and read results less often."
 )
-_READ_RARELY = "Keep the value on the device, and read it every so many steps."
+_READ_RARELY = "Keep the value on the GPU, and read it only now and then, such as when you log."
 
 
 def check(case: Case) -> Finding | None:
@@ -23,8 +23,8 @@ def check(case: Case) -> Finding | None:
 def _finding(case: Case, call: str, lost_s: float, evidence: list[str]) -> Finding:
     totals = waits(case)
     blame = culprit(totals)
-    idles = f"idles {case.part(lost_s)} of the time{at(blame, totals)}"
-    summary = f"Each step waits for the GPU in {call}, which then {idles}"
+    idle = f"idle {case.part(lost_s)} of the time{at(blame, totals)}"
+    summary = f"Each step waits for the GPU in {call}, and that leaves the GPU {idle}"
     advice = _PIN_MEMORY if call in ("aten::to", "aten::copy_") else _READ_RARELY
     return Finding(summary, advice, lost_s, blame=blame, evidence=evidence, estimated=True)
 
@@ -68,7 +68,7 @@ def _from_profile(case: Case) -> Finding | None:
         return None
     evidence = [
         f"{profiled.source}, {sync.operator} waited {units.count(sync.calls, 'time')} in "
-        f"{units.count(profiled.steps, 'step')}, for {units.duration(sync.waited_ns / 1e9)}."
+        f"{units.count(profiled.steps, 'step')}, for {units.duration(sync.waited_ns / 1e9)} in all."
         for sync in syncs[:3]
     ]
     return _finding(case, max(syncs, key=lambda sync: sync.idle_ns).operator, lost_s, evidence)

@@ -199,5 +199,6 @@ def _without_rank_if_alike(candidate: Candidate, run: Run) -> Finding:
     others = (Window(process, worst.first.t_ns, worst.end_ns) for process in run.ranks)
     if any(other.share(phase) < _ALIKE * worst.share(phase) for other in others):
         return finding
-    alike = f"All {len(run.ranks):,} ranks are much alike. These figures are rank {finding.rank}'s."
+    alike = f"All {len(run.ranks):,} ranks lose about as much."
+    alike += f" These figures are rank {finding.rank}'s."
     return replace(finding, rank=None, evidence=[*finding.evidence, alike])

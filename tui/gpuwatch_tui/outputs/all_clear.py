@@ -104,7 +104,7 @@ def _unexplained(window: Window) -> Iterator[str]:
         totals = [total for total in totals if total.site.role != "upkeep"]
         outside_s = sum(window.time_s[phase] for phase in phases) - after_s - upkeep_s
         share = outside_s / max(window.seconds - after_s, 1e-9)
-        seen = f"{units.percent(share)} of the time is outside the model's passes"
+        seen = f"{units.percent(share)} of the time is spent outside the model"
     if share >= _MOST_UNEXPLAINED:
         yield seen + at(culprit(totals), totals)
 
@@ -125,11 +125,11 @@ def _what_was_checked(windows: list[Window], run: Run) -> Iterator[str]:
     lead = windows[0]
     has_samples = is_well_sampled(lead.sites())
     sees_the_model = lead.share(*_WORK) > 0
-    checked, unchecked = ["pauses", "steadiness"], []
+    checked, unchecked = ["pauses", "slowdowns"], []
     if not has_samples:
         unchecked.append("lines (too few stack samples)")
     if not sees_the_model:
-        unchecked.append("the model's work (no probe sees it)")
+        unchecked.append("the model's work (gpuwatch cannot see it)")
     elif has_samples:
         checked.insert(0, "code between steps")
     if not lead.last.data_sampled or (has_samples and sees_the_model):
@@ -151,7 +151,7 @@ def _what_was_checked(windows: list[Window], run: Run) -> Iterator[str]:
     elif run.world_size > 1:
         checked.append("ranks")
     off = dict.fromkeys(part for window in windows for part in window.process.off)
-    unchecked += [f"what needs {part} (it is off)" for part in off]
+    unchecked += [f"anything that needs {part} (it is off)" for part in off]
     if unchecked:
         yield f"Not checked: {_listed(unchecked)}."
     yield f"Checked: {_listed(checked)}."

@@ -29,10 +29,10 @@ _LIMITS: Final[dict[Limit, str]] = {
     "them from inside a compiled function.",
     "compiled": "Modules that a compiled function calls cannot be seen.",
     "graph": "Modules inside the step's CUDA graph cannot be seen.",
-    "too_large": "A step has too many calls of modules, or too large a graph, to be timed.",
+    "too_large": "Modules are not timed: a step calls too many, or its graph is too large.",
     "device": "The model is on a device that is not being timed, so its modules have no times.",
-    "devices": "The model spans several GPUs. Only that of the loss is timed, so a module on "
-    "another shows as a wait in the module that follows it.",
+    "devices": "The model spans several GPUs. Only the GPU that computes the loss is timed. A "
+    "module on another GPU shows as a wait in the module after it.",
     "compiled_backward": "The backward pass is compiled whole, so its time by module is unknown.",
 }
 
@@ -68,7 +68,7 @@ def notes(run: Run) -> list[str]:
         if len(names) > _MOST_NAMED:
             listed += f" and {len(names) - _MOST_NAMED:,} more"
         found.append(
-            f"Cannot see inside {listed} ({WHY_UNSEEN[why]}), so the parts' time is counted there."
+            f"Cannot see inside {listed} ({WHY_UNSEEN[why]}). The time shown includes the parts."
         )
     return found
 

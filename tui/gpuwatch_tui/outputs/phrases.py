@@ -32,12 +32,19 @@ def summary(finding: Finding, run: Run) -> str:
 def advice(finding: Finding) -> str:
     if finding.speedup is None:
         return finding.advice
-    bound = "At least" if finding.at_least else "About" if finding.is_forecast else "Up to"
-    mark = "~" if finding.estimated else ""
-    gain = f"{bound} {mark}{units.speedup(finding.speedup)} faster"
+    gain = f"{_how_sure(finding)} {units.speedup(finding.speedup)} faster"
     if finding.ceiling is not None and finding.ceiling > _CLEARLY_HIGHER * finding.speedup:
-        gain += f"; {units.speedup(finding.ceiling)} with none of this loss"
+        gain += f" ({units.speedup(finding.ceiling)} if this cost were gone entirely)"
     return f"{finding.advice} {gain}."
+
+
+def _how_sure(finding: Finding) -> str:
+    """Says whether the gain is a floor, a forecast or a ceiling, and whether it was estimated."""
+    if finding.at_least:
+        return "Probably at least" if finding.estimated else "At least"
+    if finding.is_forecast:
+        return "About"
+    return "Up to about" if finding.estimated else "Up to"
 
 
 def activity(process: Process, t_ns: int) -> str | None:
@@ -56,9 +63,9 @@ def cannot_profile(run: Run, verdict: Verdict, reachable: list[int]) -> str | No
     if run.state != "running":
         return f"{run.name} is {run.state}, and only a running job can be profiled"
     if not reachable:
-        return f"{run.name} has no socket on this machine: ask on the job's own"
+        return f"{run.name} has no socket on this machine: run this command where the job runs"
     if stuck := verdict.standstill:
-        return f"{run.name} takes no steps to profile. {summary(stuck, run)}"
+        return f"{run.name} is stuck, so there are no steps to profile. {summary(stuck, run)}"
     return None
 
 
@@ -129,7 +136,7 @@ def _silences(run: Run) -> Iterator[str]:
         yield f"{who}: stale, last heard {units.elapsed(silent_s)} ago"
     for who, found in _by_host(run.cut_short):
         step = min(process.ending().steps for process in found)
-        yield f"{who}: seen only up to step {step:,}, so totals may fall short"
+        yield f"{who}: seen only up to step {step:,}, so totals may be too low"
 
 
 def _restarts(run: Run) -> Iterator[str]:
@@ -145,7 +152,7 @@ def _restarts(run: Run) -> Iterator[str]:
         earlier = [ending for ending in run.endings if ending.attempt < run.attempt]
         sizes = {ending.attempt: ending.world_size for ending in earlier}
         if len(sizes) < run.attempt or len(earlier) < sum(sizes.values()):
-            yield "earlier attempts are not all on record here, so totals may fall short"
+            yield "some earlier attempts were not recorded here, so totals may be too low"
 
 
 def _old_ecc_errors(run: Run) -> Iterator[str]:
@@ -190,17 +197,17 @@ def caveats(run: Run, partial: str | None = None) -> list[str]:
     if warning := tracer_warning(run):
         notes.append(warning)
     if GRAPH in (now := run.lead.progress.items[-1]).time_ns:
-        unknown = "its passes" if now.device_timed else "its wait for data and its passes"
-        notes.append(f"a step is one graph, so {unknown} are unknown")
+        parts = "forward and backward" if now.device_timed else "data, forward and backward"
+        notes.append(f"each step runs as one graph, so {parts} cannot be timed apart")
     if run.loaded == 1 and run.has_unread_parts:
         partial = partial or (
             "percentiles, peaks, lines and events" if run.is_sampled else "other ranks' events"
         )
-        notes.append(f"a long run: totals are exact, and {partial} are from a sample")
+        notes.append(f"a long run: totals are exact, but {partial} are from a sample")
     if run.lead.steps.has_groups and not run.is_sampled:
         notes.append("some steps were recorded in groups, so percentiles are estimates")
     if run.damaged_frames:
-        notes.append(f"{units.count(run.damaged_frames, 'damaged part')} of the journal skipped")
+        notes.append(f"{units.count(run.damaged_frames, 'damaged part')} of the recording skipped")
     elif any(process.missed_ticks for process in run.ranks):
         notes.append("some history is missing; totals are still exact")
     return [note[0].upper() + note[1:] for note in dict.fromkeys(notes)]

@@ -50,4 +50,5 @@ def section(run: Run, verdict: Verdict) -> Iterator[Block]:
     yield Heading("Trials")
     yield TableBlock(("Trial", "steps", "time", "samples/s"), rows, "<>>>")
     more = " The JSON has the rest." if len(trials) > _MOST_ROWS else ""
-    yield Remark(f"It trained {len(trials):,} models. The set-up between them is start-up.{more}")
+    trained = f"The job trained {len(trials):,} models."
+    yield Remark(f"{trained} Set-up between them counts as start-up.{more}")

@@ -21,6 +21,7 @@ _SHARING_A_BYTE_S: Final = 1.4e-9  # The worker fills fresh shared memory.
 _USUAL_BATCH: Final = BatchContents(tensors=2, objects=1, size_bytes=0)
 # The receiver also waits for the worker's half of each exchange.
 _WAIT_OVER_RECEIVERS_CPU: Final = 2
+_NEARLY_ALL: Final = 0.99
 _SATURATED: Final = 0.75  # Workers that load for this share of the time set the pace.
 # A disk that takes 15 ms over each page still reads this much in a second of waiting.
 _SLOWEST_STORAGE_BYTES_PER_S: Final = 256 << 10
@@ -246,17 +247,26 @@ class Feed:
     def evidence(self) -> list[str]:
         use, evidence = self.use, []
         if self.loading_s and self.loading_sites:
-            computing = units.percent(self.computing_s / self.loading_s)
-            evidence.append(f"Loading was {computing} computing, and otherwise blocked.")
+            evidence.append(self._what_loading_does())
         if self.blocked_s > self.computing_s and self.read_bytes_per_s:
             evidence.append(f"The job read {units.byte_rate(self.read_bytes_per_s)} from storage.")
         settings = f"batch_size={use.batch_size}, num_workers={use.num_workers}"
         if use.num_workers:
             settings += f", persistent_workers={use.persistent_workers}"
-        evidence.append(f"The loader of {use.dataset}: {settings}.")
+        evidence.append(f"The DataLoader over {use.dataset} has {settings}.")
         if use.batch is not None:
             tensors, size = units.count(use.batch.tensors, "tensor"), use.batch.size_bytes
             evidence.append(f"Its first batch held {units.size(size)}, with {tensors}.")
         if self.passes > 1:
-            evidence.append(f"It gave {self.batches:,} batches in {use.counts.passes:,} passes.")
+            passes = f"{use.counts.passes:,} passes over the data"
+            evidence.append(f"It gave {self.batches:,} batches in {passes}.")
         return evidence
+
+    def _what_loading_does(self) -> str:
+        share = self.computing_s / self.loading_s
+        if share >= _NEARLY_ALL:
+            return "Loading is CPU work: it hardly waits for a disk, the network or a lock."
+        waiting = "waiting, as for a disk, the network or a lock"
+        if share <= 1 - _NEARLY_ALL:
+            return f"Loading hardly uses the CPU: its time is spent {waiting}."
+        return f"{units.percent(share)} of the loading is CPU work. The rest is spent {waiting}."

@@ -22,9 +22,9 @@ _ROWS_OF_TENSORS: Final = "TensorDataset.__getitem__"
 _FEW_TENSORS: Final = 4
 _MANY_OBJECTS: Final = 1000
 _OBSTACLES: Final = {
-    "unsharded": "Workers might each repeat this IterableDataset, which shows no sharding",
-    "device": "Workers cannot make batches on a GPU",
-    "daemon": "A daemonic process can have no workers",
+    "unsharded": "Workers could repeat your data: this IterableDataset shows no sign of sharding",
+    "device": "Workers cannot help, because the batches are made on a GPU",
+    "daemon": "Workers cannot help, because a daemonic process may not start any",
 }
 
 
@@ -68,7 +68,7 @@ def _one_iterator(forecast: Forecast) -> Fix | None:
         # In each pass, every worker has loaded a batch, and all but one were thrown away.
         once = replace(forecast.today, passes=0, starts=0, loading_share=1 / feed.workers)
         saved_s += feed.seconds - forecast.seconds(once)
-    advice = "Call iter() on the loader once, and keep the iterator: each batch starts a new pass."
+    advice = "Call iter() on the loader once, and keep the iterator: now every batch restarts it."
     return Fix(advice, saved_s, is_forecast=True)
 
 
@@ -79,7 +79,7 @@ def _kept_workers(forecast: Forecast) -> Fix | None:
     if avoided <= 0 or feed.restarts_for_each_batch:
         return None
     workers = units.count(feed.workers, "worker")
-    advice = f"Set persistent_workers=True, to keep the {workers} between passes."
+    advice = f"Set persistent_workers=True, to keep the {workers} between epochs."
     if feed.is_made_anew:
         keep = "" if feed.use.persistent_workers else ", and turn on its persistent_workers"
         advice = f"Make the DataLoader once{keep}: each new one starts its {workers} again."
@@ -92,7 +92,7 @@ def _one_long_pass(forecast: Forecast) -> Fix | None:
         return None
     saved_s = _saved_s(forecast, replace(forecast.today, passes=0, starts=0))
     advice = (
-        "Join the epochs into one pass, with a sampler that repeats: each waits for a first batch."
+        "Use a sampler that repeats, to run all epochs as one: each epoch now starts with a wait."
     )
     return Fix(advice, saved_s, is_forecast=True, preference=_NEW_CODE_PREFERENCE)
 
@@ -102,7 +102,7 @@ def wider_affinity(feed: Feed) -> Fix | None:
     cores, forecast = feed.use.worker_cores, Forecast(feed)
     if not cores or cores >= min(feed.workers, feed.case.cores or 0):
         return None
-    advice = f"Widen the workers' affinity to the job's {units.number(feed.case.cores)} cores."
+    advice = f"Widen the workers' CPU affinity to the job's {units.number(feed.case.cores)} cores."
     saved_s = _saved_s(forecast, replace(forecast.today, worker_cores=None))
     return Fix(advice, saved_s, is_forecast=True)
 
@@ -167,7 +167,8 @@ def _pays_first_start(feed: Feed) -> bool:
 
 def _why_workers_help(feed: Feed, idle_cores: int) -> str:
     if feed.blocked_s > feed.computing_s or not idle_cores:
-        return "reads wait for storage" if feed.read_bytes_per_s else "loading is often blocked"
+        waits_for = "for storage" if feed.read_bytes_per_s else "without using the CPU"
+        return f"loading often waits {waits_for}"
     return "1 core is idle" if idle_cores == 1 else f"{idle_cores} cores are idle"
 
 
@@ -181,8 +182,8 @@ def _no_workers(forecast: Forecast) -> Fix | None:
         return None
     advice = f"Lower num_workers from {feed.workers} to 0"
     if feed.use.persistent_workers or not feed.use.forks:
-        advice += ", without the options that need workers"
-    advice += ": they cost more than the loading itself."
+        advice += ", and drop the options that need workers"
+    advice += ": the workers cost more time than the loading itself."
     if feed.use.has_worker_init:
         advice += " Its worker_init_fn will no longer run."
         return Fix(advice, saved_s, is_forecast=True, preference=_NEW_CODE_PREFERENCE)
@@ -193,7 +194,7 @@ def fewer_workers(feed: Feed, workers: int) -> Fix | None:
     """Returns the fix for workers that crowd the loop, if so few of them would keep up."""
     forecast = Forecast(feed)
     saved_s = feed.seconds - forecast.seconds(replace(forecast.today, workers=workers))
-    advice = f"Lower num_workers from {feed.workers} to {workers}; it counts for each rank."
+    advice = f"Lower num_workers from {feed.workers} to {workers}: each rank starts that many."
     fix = Fix(advice, min(saved_s, feed.crowded_out_s), is_forecast=True)
     return fix if workers < feed.workers and _sure(feed, fix) else None
 
@@ -214,7 +215,7 @@ def cheaper_loading(feed: Feed) -> Fix | None:
     if feed.use.obstacle:
         advice = f"{advice} {_OBSTACLES[feed.use.obstacle]}."
     elif feed.computing_s > feed.blocked_s and _has_no_spare_core(forecast):
-        advice = f"{advice} No core is idle for more workers."
+        advice = f"{advice} More workers would not help: no core is idle."
     return replace(fix, advice=advice, saved_s=min(saved_s, feed.wait_s + feed.crowded_out_s))
 
 
@@ -223,7 +224,8 @@ def _cheaper_sampler(feed: Feed) -> Fix:
     if (blame := culprit(feed.sampler_sites)) is not None:
         where = short_name(deepest_call(blame.parts).name) if blame.hands_over else fix_at(blame)
         what += f" ({where})"
-    return Fix(f"Make {what} cheaper. Workers cannot help a sampler.", feed.sampler_s)
+    advice = f"Make {what} cheaper. Workers cannot help: it runs in the main process."
+    return Fix(advice, feed.sampler_s)
 
 
 def cheaper_line(totals: list[SiteTotal], whole_s: float) -> Fix | None:
@@ -245,14 +247,14 @@ def _rewrite(line: SiteTotal, totals: list[SiteTotal]) -> tuple[str, float]:
     )
     if line.site.scope == "function" and part_s < _MOST_OF_A_FUNCTION * function_s:
         what, part_s = f"{place.function} ({what})", function_s
-    return f"Make {what} cheaper, or cache what it makes.", part_s
+    return f"Make {what} cheaper, or cache its result.", part_s
 
 
 def _rewrite_of_a_call(line: SiteTotal) -> tuple[str, float]:
     """Does the same for a line that only sets a library's loading going."""
     calls = [call.name for part in line.parts for call in part.site.inside]
     if any(name.endswith(_ROWS_OF_TENSORS) for name in calls):
-        return "Slice whole batches from the tensors, and not item by item.", line.seconds
+        return "Slice whole batches from the tensors, instead of item by item.", line.seconds
     costliest = by_call(line.parts)[0]
     advice = f"Give {fix_at(costliest)} less to do, or cache its results if they repeat."
     return advice, costliest.seconds
@@ -270,6 +272,8 @@ def lighter_batches(feed: Feed) -> Fix:
         advice = f"Turn a batch's {batch.objects:,} Python objects into tensors, in its collate_fn."
         return Fix(advice, handover_s)
     if batch.size_bytes * feed.batches * BYTE_S > handover_s / 4:
-        advice = f"Halve a batch's {units.size(batch.size_bytes)}, as with a narrower dtype."
+        advice = (
+            f"Halve the {units.size(batch.size_bytes)} in each batch, say with a smaller dtype."
+        )
         return Fix(advice, handover_s / 2)
-    return Fix("Double the batch size, so that half as many are handed over.", handover_s / 2)
+    return Fix("Double the batch size, so that workers send half as many batches.", handover_s / 2)

@@ -21,12 +21,12 @@ def check(case: Case) -> Finding | None:
         evidence=[
             case.timed(lost_s, "saving"),
             *pauses.frequency(repeats),
-            *sampled_lines(totals, "it"),
+            *sampled_lines(totals),
         ],
     )
     # Saving in the background hides no more than the rest of the job lasts.
     hidden_s = min(lost_s, case.window.seconds - lost_s)
     otherwise = Fix("Save in the background, with dcp.async_save.", hidden_s)
     if any("async_save" in (total.site.call or "") for total in totals):
-        otherwise = Fix("Save half as much, as by leaving out what is frozen.", lost_s / 2)
+        otherwise = Fix("Save half as much, say by leaving out frozen weights.", lost_s / 2)
     return advised(case, finding, [pauses.less_often(case, "Save", repeats, lost_s)], otherwise)

@@ -6,8 +6,8 @@ from gpuwatch_tui.diagnosis.rule import Case, Loss, Scope, rule
 from gpuwatch_tui.model.series import mean_over_time
 
 _TOLERANCE = 2  # Some exchange is the price of having ranks at all.
-_SEE_INTERFACE = "See that it is the fastest interface (NCCL_SOCKET_IFNAME)"
-_MORE_WORK = "more work for each exchange: larger batches, or accumulation under no_sync()."
+_SEE_INTERFACE = "Check that the ranks use the fastest interface (NCCL_SOCKET_IFNAME)"
+_LESS_OFTEN = "less often: use larger batches, or accumulate gradients under no_sync()."
 
 
 @rule("communication", scope=Scope.ACROSS_RANKS, loss=Loss.ELSEWHERE)
@@ -26,13 +26,15 @@ def check(case: Case) -> Finding | None:
     rate = mean_over_time(case.node.hosts, lambda sample: sample.net_bytes_per_s)
     interface = next((s.net_interface for s in reversed(case.node.hosts) if s.net_interface), None)
     network = f"{units.byte_rate(rate)} on {interface or 'the network'}"
-    summary = f"All ranks wait on their exchanges {case.part(lost_s)} of the time"
+    summary = f"All ranks wait for communication {case.part(lost_s)} of the time"
     summary += f", with {network}" if len(hosts) > 1 and rate is not None else at(blame, totals)
-    advice = f"{_SEE_INTERFACE}, or do {_MORE_WORK}" if len(hosts) > 1 else f"Do {_MORE_WORK}"
+    advice = f"Communicate {_LESS_OFTEN}"
+    if len(hosts) > 1:
+        advice = f"{_SEE_INTERFACE}, or communicate {_LESS_OFTEN}"
     evidence = [
         f"Even the last rank to arrive waits {units.duration(lost_s / window.steps)} a step.",
-        f"The ranks are on {units.count(len(hosts), 'host')}. This one moved {network}, "
-        "which leaves out loopback, NVLink and RDMA.",
-        *sampled_lines(totals, "it"),
+        f"The ranks are on {units.count(len(hosts), 'host')}. This host moved {network}, "
+        "not counting loopback, NVLink and RDMA.",
+        *sampled_lines(totals),
     ]
     return Finding(summary, advice, lost_s, "communication", blame, evidence, estimated=True)

@@ -36,8 +36,9 @@ def check(case: Case) -> Finding | None:
     summary = f"Waiting for a CPU {case.part(lost_s)} of the time: {cause}"
     evidence = [
         case.timed(lost_s, "waiting for a CPU"),
-        f"The job kept {units.number(window.job_cores)} cores busy, and the whole machine "
-        f"{units.number(case.node.host_cores)}; it may use {units.number(case.cores)}.",
+        f"The job kept {units.number(window.job_cores)} cores busy, of the "
+        f"{units.number(case.cores)} that it may use.",
+        f"On the whole machine, {units.number(case.node.host_cores)} cores were busy.",
     ]
     # The training thread also sleeps while its helper threads queue, and that is not seen.
     at_least = threads > 1 and not fix.is_forecast
@@ -51,14 +52,14 @@ def _cause(case: Case, cores: float, threads: int, lost_s: float) -> tuple[str, 
     machine = node.hosts[-1].cores if node.hosts else cores
     each = max(1, int(min(cores, machine / case.ranks_on_node)))
     if (mean_over_time(node.hosts, lambda sample: sample.throttled_share) or 0) > 0.1:
-        advice = _fewer_threads(case, each) if threads > each else "Raise its CPU limit."
-        return f"its cgroup allows {allowed}", Fix(advice, lost_s)
+        advice = _fewer_threads(case, each) if threads > each else "Raise the CPU limit."
+        return f"the job's cgroup allows only {allowed}", Fix(advice, lost_s)
     if cores < machine and machine - (node.host_cores or 0) >= 0.5:
-        advice = "Widen its affinity: see taskset, or --cpus-per-task."
-        return f"it is pinned to {allowed}", Fix(advice, lost_s)
+        advice = "Let it use more cores: check taskset, or Slurm's --cpus-per-task."
+        return f"the job is pinned to {allowed}", Fix(advice, lost_s)
     if others >= CROWDING_SHARE * machine:
         cause = f"other programs use {others:.1f} of {units.number(machine)} cores"
-        return cause, Fix("Stop them, or give the job cores of its own.", lost_s)
+        return cause, Fix("Stop those programs, or give the job cores of its own.", lost_s)
     if feed is not None and feed.workers >= max(each, threads):
         # Fewer workers have the same loading to do, so they do not help where it fills the cores.
         more_cores = Fix("Give the job more cores, or make loading cheaper.", lost_s)
@@ -72,8 +73,8 @@ def _cause(case: Case, cores: float, threads: int, lost_s: float) -> tuple[str, 
         if not case.matters(case.window.queued_s / _TOLERANCE_WITH_IDLE_CORES):
             return None
         advice = "Give the training thread a core of its own, with os.sched_setaffinity."
-        return "it is interrupted while other cores idle", Fix(advice, lost_s)
-    advice = "Limit the thread pools of other libraries, as with cv2.setNumThreads(1)."
+        return "training is interrupted although other cores are idle", Fix(advice, lost_s)
+    advice = "Limit the thread pools of other libraries, such as with cv2.setNumThreads(1)."
     return f"the job's threads fill {allowed}", Fix(advice, lost_s)
 
 
@@ -81,4 +82,4 @@ def _fewer_threads(case: Case, threads: int) -> str:
     environment = case.window.process.environment
     if environment and environment.variables.get("OMP_NUM_THREADS") == str(threads):
         return f"Call torch.set_num_threads({threads}): something overrides OMP_NUM_THREADS."
-    return f"Set OMP_NUM_THREADS={threads}, so that the threads fit."
+    return f"Set OMP_NUM_THREADS={threads}, so that each thread has a core."

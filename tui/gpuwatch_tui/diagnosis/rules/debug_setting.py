@@ -21,10 +21,10 @@ def _anomaly_detection(case: Case) -> Finding | None:
     counted_s = lost_s if case.matters(lost_s) else None
     summary = "Autograd's anomaly detection is on"
     summary += f", and takes at least {case.part(counted_s)} of the time" if counted_s else ""
-    advice = "Remove set_detect_anomaly(True); a module that you import may be calling it."
+    advice = "Remove set_detect_anomaly(True). If it is not in your code, look in what you import."
     evidence = [
         f"Recording a traceback for each operation took {units.duration(lost_s)}.",
-        "Its check of each gradient for NaN costs more, and is not counted.",
+        "It also checks each gradient for NaN. That cost is not in this figure.",
     ]
     return Finding(summary, advice, counted_s, evidence=evidence, estimated=True, at_least=True)
 

@@ -34,7 +34,7 @@ def check(case: Case) -> Finding | None:
         lost_s,
         "rollout",
         blame,
-        [case.timed(rollout_s, "rollouts"), *sampled_lines(totals, "the environment's time")],
+        [case.timed(rollout_s, "in rollouts"), *sampled_lines(totals, "the environment's time")],
         estimated=True,
     )
 

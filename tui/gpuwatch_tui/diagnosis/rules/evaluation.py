@@ -24,7 +24,7 @@ def check(case: Case) -> Finding | None:
     if rarer := pauses.less_often(case, "Validate", repeats, lost_s):
         options.append(replace(rarer, preference=_LESS_VALIDATION))
     if (feed := Feed.of(case, "eval")) is not None and case.matters(feed.wait_s):
-        evidence += [case.timed(feed.wait_s, "waiting for its batches"), *feed.evidence()]
+        evidence += [case.timed(feed.wait_s, "waiting for validation batches"), *feed.evidence()]
         found = [*fixes.settings_fixes(feed), fixes.cheaper_loading(feed)]
         options += map(_for_its_loader, filter(None, found))
         if feed.workers and feed.wait_s - feed.starting_s > lost_s / 2:
@@ -36,7 +36,7 @@ def check(case: Case) -> Finding | None:
         lost_s=lost_s,
         phase="eval",
         blame=blame,
-        evidence=[*evidence, *sampled_lines(totals, "it")],
+        evidence=[*evidence, *sampled_lines(totals)],
     )
     return advised(case, finding, options, Fix("Validate on half as many samples.", lost_s / 2))
 

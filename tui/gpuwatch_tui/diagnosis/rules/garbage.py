@@ -19,5 +19,5 @@ def check(case: Case) -> Finding | None:
     advice = "Call gc.freeze() after set-up, or gc.disable() and collect every 1,000 steps."
     if blame:
         advice = f"Remove the gc.collect() at {units.line_of(blame.site.place)}, or call it rarely."
-    evidence = [case.timed(lost_s, "Python's collector"), *case.how_often("gc")]
+    evidence = [case.timed(lost_s, "in Python's garbage collector"), *case.how_often("gc")]
     return Finding(summary, advice, lost_s, phase="gc", blame=blame, evidence=evidence)

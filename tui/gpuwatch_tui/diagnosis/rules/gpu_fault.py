@@ -48,9 +48,9 @@ def _latest_fault(case: Case, series: Series[GpuSample]) -> Finding | None:
         has_passed = is_only_xids and window.end_ns - since_ns > _OLD_NS
         if sample.state in _RECOVERED and sample.t_ns < samples[-1].t_ns:
             what, advice, has_passed = _RECOVERED[sample.state], _SEE_DMESG, True
-        evidence = [f"First seen {units.elapsed(since_ns / 1e9)} into the run: {sample.uuid}"]
+        evidence = [f"First seen {units.elapsed(since_ns / 1e9)} into the run, on {sample.uuid}"]
         if sample.xids:
-            evidence.append(f"Its Xids, oldest first: {', '.join(map(str, sample.xids))}")
+            evidence.append(f"Its Xid errors, oldest first: {', '.join(map(str, sample.xids))}")
         summary = f"GPU {sample.index} {what}"
         return Finding(summary, advice, evidence=evidence, urgent=not has_passed)
     return None
@@ -64,7 +64,7 @@ def _signs(sample: GpuSample) -> tuple[object, ...]:
 def _describe(sample: GpuSample) -> tuple[str, str] | None:
     """Says what is wrong with the GPU, and what to do. No error takes the place of another."""
     if sample.state == "lost":
-        return "is lost", "It needs a reset or a reboot: restart from a checkpoint on another."
+        return "is lost", "Restart from a checkpoint on another GPU. Reset this one, or reboot."
     if sample.state == "unresponsive":
         return "is not answering the driver", _SEE_DMESG
     if not sample.xids and not sample.new_ecc_errors:
@@ -78,5 +78,5 @@ def _describe(sample: GpuSample) -> tuple[str, str] | None:
     if not xids:
         return None
     if _PROGRAM_XIDS.issuperset(xids):
-        return reported[0], "That is usually a program's bad access; see dmesg."
-    return reported[0], "See dmesg, and have the GPU checked if it comes again."
+        return reported[0], "That usually means a bad memory access by a program. See dmesg."
+    return reported[0], "See dmesg, and have the GPU checked if it happens again."

@@ -37,7 +37,7 @@ def _finding(
         return None
     slowed = [sample for sample in samples if loss(sample)]
     last = slowed[-1]
-    assumption = "The loss assumes that kernels speed up in step with the clock"
+    assumption = "The gain assumes that kernels speed up in proportion to the clock"
     if faults := Counter(fault for sample in slowed for fault in clock_faults(sample)):
         reason = faults.most_common(1)[0][0]
         advice = "Have its cooling and power supply checked, or move the job to another GPU."
@@ -46,7 +46,7 @@ def _finding(
         limits = f"{last.power_limit_w:,.0f} W to {last.power_limit_max_w:,.0f} W"
         command = "amd-smi set --power-cap" if is_amd(last) else "nvidia-smi -pl"
         advice = f"Raise its power limit from {limits} with {command}, as root."
-        assumption += ", and the clock at best in step with the limit"
+        assumption += ", and the clock at best in proportion to the power limit"
     clock = f"{last.sm_clock_mhz:,} of {last.sm_clock_max_mhz:,} MHz"
     heat, power = units.with_unit(last.temperature_c, "°C"), units.with_unit(last.power_w, " W")
     summary = f"GPU {last.index} is slowed to {clock}: {reason}"

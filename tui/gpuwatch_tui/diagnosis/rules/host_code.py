@@ -43,8 +43,8 @@ def _exposed(case: Case, exposure: Exposure) -> Finding | None:
     evidence = []
     if (wait := culprit(sync.waits(case))) is not None and case.matters(wait.seconds):
         line = finding.where(wait.site.place)
-        evidence.append(f"The host lets the queue run empty at {line}, by waiting for it.")
-    doing = "host code, with nothing queued on the GPU"
+        evidence.append(f"The host waits for the GPU at {line}, so no work is queued afterwards.")
+    doing = "in host code, while the GPU had nothing to do"
     return _costliest(case, totals, matters, "The GPU waits for host code", doing, evidence)
 
 
@@ -56,7 +56,7 @@ def _between_steps(case: Case) -> Finding | None:
     between = shared_out(window.sites(["other"]), window.time_s["other"])
     if not between and window.share("other") > _SURELY_NOT_UPKEEP:
         summary = f"Code between steps takes {case.part(window.time_s['other'])} of the time"
-        advice = "No stack sample fell there, so the line is unknown: a longer run will show it."
+        advice = "Run for longer to see which line: no stack sample has landed there yet."
         return Finding(summary, advice, window.time_s["other"], "other")
     totals = [total for total in between if _trains_nothing(case, total)]
     if not window.last.device_timed:  # On a device, queued work may hide these.
@@ -73,7 +73,7 @@ def _between_steps(case: Case) -> Finding | None:
         is_sure = finding.is_well_sampled(cause) or (has_the_phase and culprit(cause) is not None)
         return is_sure and case.matters(counted_s / tolerance)
 
-    doing = "code that neither fetches nor trains"
+    doing = "in code that neither loads data nor trains"
     return _costliest(case, totals, matters, "Code between steps takes", doing, [])
 
 
@@ -125,7 +125,7 @@ def _costliest(
         if not cause or not matters(cause, _SCATTERED_TOLERANCE):
             return None
     lost_s = seconds_in(cause)
-    evidence = [case.timed(lost_s, doing), *sampled_lines(cause, "it")]
+    evidence = [case.timed(lost_s, doing), *sampled_lines(cause)]
     for other in named[1:4]:
         place = whereabouts(by_line(other)[0])
         evidence.append(f"Another {case.part(seconds_in(other))} of the time is {place}.")
@@ -162,7 +162,7 @@ def _advice(case: Case, cause: Cause, blame: SiteTotal) -> str:
         when = f"It ran once, after step {cause[0].first_step:,}"
         return f"{when}: make {target} quicker, or hand it to a background thread."
     if blame.site.role == "sync" and case.window.last.device_timed:
-        return f"{target} waits for the GPU: keep the value there, and read it every so many steps."
+        return f"{target} waits for the GPU: keep the value there, and read it only now and then."
     if _is_blocked(case, cause):
         return f"Remove the wait at {target}, or hand it to a background thread."
     return f"Make {target} cheaper, or run it less often."

@@ -201,12 +201,13 @@ def _worded(case: Case, costed: _Costed, traces: int) -> Finding:
         "line": units.line_of(blamed.place),
     }
     blame, lines = _as_sampled(case, blamed), _lines_of([*waste.parts, blamed])
-    evidence = [case.timed(lost_s, f"it, going by {units.count(traces, 'traced step')}")]
+    evidence = [case.timed(lost_s, f"on it, judging by {units.count(traces, 'traced step')}")]
     evidence += waste.evidence + _largest_lines(waste)
     if waste.left_s:
-        evidence.append(f"Mended, it would still take about {units.duration(waste.left_s)} a step.")
+        left = units.duration(waste.left_s)
+        evidence.append(f"After the fix, it would still take about {left} a step.")
     if case.matters(collecting_s := collecting_at(case, lines)):
-        evidence.append(case.timed(collecting_s, "collecting garbage because of its objects"))
+        evidence.append(case.timed(collecting_s, "collecting garbage that it caused"))
         lost_s, saved_s = lost_s + collecting_s, saved_s + collecting_s
     return Finding(
         waste.summary.format_map(fields),
@@ -254,5 +255,9 @@ def _largest_lines(waste: Waste) -> list[str]:
         by_place[part.place] += part.seconds
     largest = sorted(by_place.items(), key=lambda pair: -pair[1])[:4]
     shares = [(place, seconds / waste.seconds) for place, seconds in largest]
-    lines = [f"{units.percent(share)} of it: {where(at)}" for at, share in shares if share >= 0.05]
+    lines = [
+        f"{units.percent(share)} of that time is at {where(at)}"
+        for at, share in shares
+        if share >= 0.05
+    ]
     return lines if len(lines) > 1 else []

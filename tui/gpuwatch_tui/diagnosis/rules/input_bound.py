@@ -34,14 +34,14 @@ def check(case: Case) -> Finding | None:
     if case.matters(feed.crowded_out_s):
         lost_s += feed.crowded_out_s
         crowded = units.duration(feed.crowded_out_s)
-        evidence.append(f"The busy workers also kept training off a CPU for {crowded}.")
+        evidence.append(f"Training also waited {crowded} for a CPU, because the workers held them.")
     finding = replace(finding, lost_s=lost_s, evidence=evidence)
     options = [*fixes.pace_fixes(feed), fixes.cheaper_loading(feed)]
     if not case.matters(feed.starting_s):  # Otherwise, `worker_startup` names these.
         options += fixes.restart_fixes(feed)
     if feed.workers:
         options.append(fixes.lighter_batches(feed))
-    spread = Fix("Make loading cheaper, or cache the batches: no one line stands out.", lost_s)
+    spread = Fix("Make loading cheaper, or cache the batches. No single line stands out.", lost_s)
     if (wider := fixes.wider_affinity(feed)) is not None:
         # Workers that queue for one core are the fault, however cheap loading could be made.
         if case.matters(wider.saved_s):
@@ -76,7 +76,7 @@ def _without_a_loader(case: Case) -> Finding:
     if any(total.in_worker for total in totals):
         otherwise = Fix("Make the prefetch thread's work cheaper: it cannot keep up.", data_s)
     else:
-        otherwise = Fix("Fetch ahead of the loop, in a DataLoader with workers.", ahead_s)
+        otherwise = Fix("Load batches in the background, in a DataLoader with workers.", ahead_s)
     return advised(case, _waiting(case, data_s, totals), options, otherwise)
 
 
@@ -97,11 +97,11 @@ def _slow_handover(feed: Feed, lost_s: float) -> Finding | None:
     if not case.matters(lost_s / _HANDOVER_TOLERANCE):
         return None
     finding = Finding(
-        f"Taking batches over from the workers takes {case.part(lost_s)} of the time",
+        f"Receiving batches from the loader's workers takes {case.part(lost_s)} of the time",
         "",
         lost_s=lost_s,
         phase="data",
-        evidence=[case.timed(lost_s, "passing on batches that were loaded"), *feed.evidence()],
+        evidence=[case.timed(lost_s, "moving loaded batches between processes"), *feed.evidence()],
         estimated=True,
     )
     lighter = fixes.lighter_batches(feed)

@@ -33,6 +33,6 @@ def check(case: Case) -> Finding | None:
     evidence = [
         f"{profiled.source}, {units.percent(gpu.tf32_ns / gpu.fp32_ns)} of that ran as TF32.",
         f"{profiled.summary.device} has tensor cores, which are fastest on 16-bit numbers.",
-        "Fewer bits change the results slightly: compare the loss.",
+        "Lower precision changes the results slightly, so compare the loss afterwards.",
     ]
     return Finding(summary, advice, lost_s, evidence=evidence, estimated=True)

@@ -16,13 +16,13 @@ def check(case: Case) -> Finding | None:
         return None
     totals = window.sites(["compile"])
     blame = culprit(totals)
-    summary = f"Compiling again takes {case.part(lost_s)} of the time{at(blame, totals)}"
-    advice = "Run with TORCH_LOGS=recompiles to see why; if shapes vary, try dynamic=True."
+    summary = f"Recompiling takes {case.part(lost_s)} of the time{at(blame, totals)}"
+    advice = "Run with TORCH_LOGS=recompiles to see why. If shapes vary, try dynamic=True."
     evidence = [
         case.timed(lost_s, "compiling, after the first step"),
         f"At least {len(again)} steps compiled, among them step {again[-1].step:,}."
         if window.is_sampled
         else f"{len(again)} steps compiled, the last of them step {again[-1].step:,}.",
-        "Padding to fixed shapes also stops it, but can cost more in each step than it saves.",
+        "Padding inputs to a fixed shape also stops it, but may cost more than it saves.",
     ]
     return Finding(summary, advice, lost_s, phase="compile", blame=blame, evidence=evidence)

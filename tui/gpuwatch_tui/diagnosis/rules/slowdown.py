@@ -83,7 +83,7 @@ def _worded(case: Case, change: _Change, phase: str, lost_s: float) -> Finding:
         summary += f", {finding.whereabouts(blame)}"
         advice = advice.replace(f"in {phase}", f"at {finding.fix_at(blame)}", 1)
     earlier, later = (units.duration(_step_s(side, phase)) for side in (before, after))
-    evidence = [f"{phase} took {earlier} a step before, and {later} after."]
+    evidence = [f"The {phase} phase took {earlier} a step before, and {later} after."]
     return Finding(summary, advice, lost_s, phase, blame, evidence)
 
 

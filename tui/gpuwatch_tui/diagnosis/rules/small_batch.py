@@ -12,8 +12,8 @@ from gpuwatch_tui.model.sites import seconds_in
 _LAUNCHING = (*COMPUTING, GRAPH)
 _MOST_MEMORY = 0.45
 _TOLERANCE = 3  # Every eager loop exposes some of its launching.
-_JOIN_KERNELS = "Join kernels with torch.compile or CUDA graphs, or raise the batch size."
-_CHANGES_TRAINING = "A larger batch changes the optimisation; torch.compile or CUDA graphs do not."
+_JOIN_KERNELS = "Launch fewer kernels, with torch.compile or CUDA graphs, or raise the batch size."
+_CHANGES_TRAINING = "A larger batch changes how the model learns. Compiling and CUDA graphs do not."
 
 
 @rule("small_batch")
@@ -41,7 +41,7 @@ def _from_profile(case: Case) -> Finding | None:
     evidence = [
         f"{profiled.source}, a step launches {gpu.launched_kernels // profiled.steps:,} "
         f"kernels, and {units.percent(short)} of them take under 10 µs.",
-        f"They keep the GPU busy for {units.duration(gpu.busy_ns / profiled.steps / 1e9)}.",
+        f"They keep the GPU busy for {units.duration(gpu.busy_ns / profiled.steps / 1e9)} a step.",
     ]
     return Finding(summary, _JOIN_KERNELS, lost_s, evidence=evidence, estimated=True)
 
@@ -63,7 +63,7 @@ def _from_exposure(case: Case, exposure: Exposure) -> Finding | None:
     share = case.part(lost_s) if known_s else f"up to {case.part(lost_s)}"
     advice, memory = _larger_batch(case) or (_JOIN_KERNELS, [])
     summary = f"The GPU waits for the host to launch work {share} of the time{at(blame, totals)}"
-    evidence = [*sampled_lines(totals, "it"), *memory, _CHANGES_TRAINING]
+    evidence = [*sampled_lines(totals), *memory, _CHANGES_TRAINING]
     return Finding(summary, advice, known_s, blame=blame, evidence=evidence, estimated=True)
 
 
@@ -100,6 +100,6 @@ def _larger_batch(case: Case) -> tuple[str, list[str]] | None:
     while 2 * factor * used < 0.9 * total and 0 < factor * busy < window.share(*_LAUNCHING):
         factor *= 2
     size = case.loader.batch_size if case.loader else None
-    change = f"from {size:,} to {size * factor:,}" if size else f"{factor} times over"
+    change = f"from {size:,} to {size * factor:,}" if size else f"to {factor} times what it is"
     advice = f"Raise the batch size {change}: {units.size(total - used)} of GPU memory is free."
     return advice, [f"At most {units.size_of(used, total)} of GPU memory was in use."]

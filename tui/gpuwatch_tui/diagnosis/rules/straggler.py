@@ -16,11 +16,11 @@ _LASTING: Final = 0.7  # A rank lags for good if it is late in this share of the
 _SMALLEST_GAP_S: Final = 0.001
 _ROTATING_TOLERANCE: Final = 2  # No two ranks ever take quite the same time.
 _ADVICE: Final = {
-    "data": "See what slows its loading: its share of the data, its storage or its cores.",
-    "other": "Share that work out, or do it less often: the other ranks skip it.",
+    "data": "Find what slows that rank's loading: its share of the data, its storage or its cores.",
+    "other": "Spread that work over the ranks, or do it less often: the others skip it.",
     "gc": "Collect on every rank at the same step: gc.disable(), and gc.collect() on a schedule.",
 }
-_COMPUTING: Final = "See if its batches are larger, and compare its GPU's clock and temperature."
+_COMPUTING: Final = "Check whether that rank gets larger batches, or its GPU is hotter or slower."
 
 
 @rule("straggler", scope=Scope.ACROSS_RANKS, loss=Loss.BY_PHASE)
@@ -58,8 +58,8 @@ def _constant(ranks: Ranks, case: Case) -> Finding | None:
     totals = _beyond(window, usual, phase)
     blame = culprit(totals)
     evidence = [
-        f"It works for {units.duration(ranks.work_s[slowest])} in a step, and a usual rank for "
-        f"{units.duration(ranks.usual_work_s)}; {units.duration(by_phase[phase])} of the gap is "
+        f"It works for {units.duration(ranks.work_s[slowest])} in a step, and a typical rank for "
+        f"{units.duration(ranks.usual_work_s)}. Of that gap, {units.duration(by_phase[phase])} is "
         f"in {phase}."
     ]
     if gaps:
@@ -72,7 +72,8 @@ def _constant(ranks: Ranks, case: Case) -> Finding | None:
     ]
     if alike:
         more = f" and {len(alike) - 8} more" if len(alike) > 8 else ""
-        evidence.append(f"Also slow, and part of the gain: rank {', '.join(alike[:8])}{more}.")
+        listed = f"{', '.join(alike[:8])}{more}"
+        evidence.append(f"Also slow: rank {listed}. The gain needs a fix there too.")
     who, rank = rank_and_host(window.process), window.process.rank
     cost = f"{case.part(lost_s)} of the time, in {phase}{at(blame, totals)}"
     summary, advice = f"{who} holds up the others {cost}", _ADVICE.get(phase, _COMPUTING)
@@ -120,9 +121,9 @@ def _rotating(ranks: Ranks, case: Case) -> Finding | None:
     if phase == "data":
         advice = "Load further ahead, with more workers or a larger prefetch_factor."
     evidence = [
-        f"Over {len(steps):,} steps, {len(slowest):,} ranks took turns as the slowest; none "
-        f"was so more than {max(slowest.values()):,} times.",
-        f"The slowest took {units.duration(uneven_s / len(steps))} longer than the mean.",
+        f"Over {len(steps):,} steps, {len(slowest):,} ranks took turns as the slowest. No rank "
+        f"was slowest more than {max(slowest.values()):,} times.",
+        f"The slowest took {units.duration(uneven_s / len(steps))} longer than the average rank.",
         *([f"Steps vary most in {phase}."] if phase else []),
     ]
     return Finding(summary, advice, lost_s, phase, evidence=evidence, estimated=True)

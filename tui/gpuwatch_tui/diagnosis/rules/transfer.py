@@ -10,15 +10,17 @@ def check(case: Case) -> Finding | None:
         return None
     totals = case.exposure.sites(["transfer"])
     blame = case.costly(culprit(totals))
-    summary = f"Copies between host and GPU hold up its kernels {case.part(lost_s)} of the time"
+    summary = f"The GPU waits for copies to or from the host {case.part(lost_s)} of the time"
     summary += at(blame, totals)
-    advice = "Copy ahead on a second stream, from pinned memory with non_blocking=True; "
-    advice += "or copy less, such as uint8 for float32."
+    advice = "Copy ahead on a second stream, from pinned memory with non_blocking=True. "
+    advice += "Or copy less, such as uint8 in place of float32."
     if blame is not None and called_function(blame) == "cpu":
-        advice = "Keep it on the GPU, or reduce it there before copying it back."
+        advice = "Keep the tensor on the GPU, or reduce it there before copying it back."
     evidence = [case.timed(lost_s, "copying")]
     for line in by_line(totals)[:4]:
         times, each = units.count(line.samples, "time"), units.duration(line.seconds / line.samples)
         evidence.append(f"{where(line.site.place)} copied {times}, for {each} each.")
-    evidence.append("Pinning alone shortens a copy. Only a second stream hides it behind kernels.")
+    evidence.append(
+        "Pinned memory shortens a copy. To overlap it with kernels, use a second stream."
+    )
     return Finding(summary, advice, lost_s, phase="transfer", blame=blame, evidence=evidence)

@@ -27,5 +27,5 @@ def check(case: Case) -> Finding | None:
             *feed.evidence(),
         ],
     )
-    longer = Fix("Make each pass over the loader longer.", feed.starting_s)
+    longer = Fix("Make each epoch longer, so that the workers restart less often.", feed.starting_s)
     return advised(case, finding, fixes.restart_fixes(feed), otherwise=longer)

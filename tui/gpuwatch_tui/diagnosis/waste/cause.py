@@ -63,7 +63,7 @@ def grouped(parts: list[StepPart], key: Callable[[StepPart], object]) -> list[li
 def unnamed(parts: list[StepPart], how: str, least_share: float) -> Waste:
     return Waste(
         "{share} of the time is at {where}, " + how,
-        "Look for a cheaper way to get the result of {line}, or keep it if it does not change.",
+        "Look for a cheaper way to get the result of {line}, or cache it if it does not change.",
         parts,
         left_s=None,
         least_share=least_share,

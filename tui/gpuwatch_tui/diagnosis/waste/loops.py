@@ -38,9 +38,9 @@ def in_loops(tree: StepTree) -> Iterator[Waste]:
             continue  # Plain Python between steps is `host_code`.
         blamed = to_blame(loop)
         repeats = max(tree.repeats(part) for part in loop)
-        evidence = [f"Its line runs {units.count(blamed.node.runs, 'time')} in a step."]
+        evidence = [f"The line runs {units.count(blamed.node.runs, 'time')} in a step."]
         if backward_s := sum(part.backward_s for part in loop):
-            evidence.append(f"The backward pass through it takes {units.duration(backward_s)}.")
+            evidence.append(f"Its backward pass takes {units.duration(backward_s)} a step.")
         if _sequential_share(loop) > 1 / 3:
             calls_s = min(seconds_of(loop), 2 * OPERATOR_S * operations)
             if repeats >= _FEWEST_IN_A_RECURRENCE and calls_s > _RECURRENCE_SHARE * tree.seconds:
@@ -92,20 +92,20 @@ def _loop_advice(tree: StepTree, loop: list[StepPart]) -> str:
         return "Replace the loop around {line} with operations on whole tensors."
     if loop[0].phase == "other":
         return (
-            "Do the work at {line} on all items at once, or less often; for a list of weights, "
+            "Do the work at {line} on all items at once, or less often. For a list of weights, "
             "use a torch._foreach_ function."
         )
     return (
-        "No gradient flows through {line}: do its work on whole tensors, or ahead of time with "
-        "the data."
+        "Do the work at {line} on whole tensors. It needs no gradient, so you can also do it "
+        "when you prepare the data."
     )
 
 
 def _recurrence(tree: StepTree, loop: list[StepPart], evidence: list[str]) -> Waste:
     operators = sum(part.node.operators.count for part in loop)
     return Waste(
-        f"A Python loop of {operators:,} operators, each waiting for the last, takes {{share}} of "
-        "the time, at {where}",
+        f"A Python loop of {operators:,} operators, each needing the one before, takes {{share}} "
+        "of the time, at {where}",
         "Use a fused layer such as nn.LSTM for the loop around {line}, compile its body, or give "
         "it larger batches.",
         loop,

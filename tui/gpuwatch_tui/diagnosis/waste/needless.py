@@ -27,7 +27,7 @@ def rebuilt_models(tree: StepTree) -> Iterator[Waste]:
         builder = max(setting_up, key=lambda part: seconds_of(part.subtree))
         yield Waste(
             "Building or copying a model in every step takes {share} of the time, at {where}",
-            "Build and load it once, before the loop; to refresh a copy, use load_state_dict.",
+            "Build and load it once, before the loop. To refresh a copy, use load_state_dict.",
             parts,
             left_s=0.0,
             least_share=0.15,
@@ -50,14 +50,14 @@ def without_gradient(tree: StepTree) -> Iterator[Waste]:
 
     lines = [part for part in lines_in_step(tree) if trains_nothing(part)]
     for parts in grouped(lines, _cause_of):
-        evidence = ["The loss's gradient flows through none of its operators, or almost none."]
+        evidence = ["The backward pass goes through almost none of its operators."]
         if sum(part.node.blocked_ns for part in parts) > sum(p.node.time_ns for p in parts) / 2:
-            evidence.append("It spends most of that time waiting, and not computing.")
+            evidence.append("It spends most of that time waiting, not computing.")
         if to_blame(parts).node.is_in_hook:
             what, advice = "A hook that trains nothing", "Remove the hook, or run it less often."
         else:
             what = "Work that no gradient flows through"
-            advice = "Take {line} out of the step: do it once, with the data, or less often."
+            advice = "Take {line} out of the step: do it once, or in the dataset, or less often."
         summary = what + " takes {share} of the time, at {where}"
         yield Waste(summary, advice, parts, 0.0, least_share=0.22, evidence=evidence)
 
@@ -83,8 +83,8 @@ def earlier_graphs(tree: StepTree) -> Iterator[Waste]:
     passes = [part for part in tree.parts if part.node.kind == "backward"]
     if passes and earlier > 2 * sum(part.node.recorded_operators for part in tree.parts) > 0:
         yield Waste(
-            f"Going back through {earlier:,} operators of earlier steps takes {{share}} of the "
-            "time, at {where}",
+            f"Backpropagating through {earlier:,} operators of earlier steps takes {{share}} of "
+            "the time, at {where}",
             "Detach the state that one step hands to the next, and drop retain_graph=True.",
             passes,
             left_s=seconds_of(passes),
@@ -123,13 +123,13 @@ def discarded_results(tree: StepTree) -> Iterator[Waste]:
         operators = part.node.operators
         if (share := operators.discarded_elements / max(1, operators.elements)) > 0.5:
             yield Waste(
-                "A product whose result is mostly thrown away takes {share} of the time, "
+                "A matrix product whose result is mostly unused takes {share} of the time, "
                 "at {where}",
                 "At {line}, pick the rows or pairs that are needed first, and multiply only those.",
                 [part],
                 left_s=(1 - share) * part.seconds,
                 least_share=0.3,
-                evidence=[f"The loss reads at most {units.percent(1 - share)} of the result."],
+                evidence=[f"The loss uses at most {units.percent(1 - share)} of the result."],
             )
 
 

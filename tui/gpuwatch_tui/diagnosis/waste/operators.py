@@ -34,7 +34,7 @@ def slow_lines(tree: StepTree) -> Iterator[Waste]:
             large = [part for part in parts if part.node.operators.elements >= size]
             yield Waste(
                 f"A broadcast to {size:,} elements takes {{share}} of the time, at {{where}}",
-                "Get the result of {line} without that tensor, as with torch.einsum, a matrix "
+                "Rewrite {line} so that it does not build that tensor: try torch.einsum, a matrix "
                 "product or torch.cdist.",
                 large,
                 _LEFT_OF_A_BROADCAST * seconds_of(large),
@@ -43,7 +43,7 @@ def slow_lines(tree: StepTree) -> Iterator[Waste]:
     for parts in grouped(lines, lambda part: part.place) + grouped(lines, tree.helper_or_line):
         operators = units.count(sum(part.node.operators.count for part in parts), "operator")
         if _is_slow_for_its_size(parts):
-            yield unnamed(parts, f"in {operators} whose size does not explain it", least_share=0.3)
+            yield unnamed(parts, f"in {operators}, too slow for the tensors' size", least_share=0.3)
         else:
             yield unnamed(parts, f"in {operators} outside the model's layers", least_share=0.5)
 
@@ -55,7 +55,7 @@ def slow_layers_without_weights(tree: StepTree) -> Iterator[Waste]:
         if part.node.kind != "layer" or not module or module.has_weights or not operators.count:
             continue
         if _is_slow_for_its_size([part]):
-            yield unnamed([part], "a layer whose size does not explain it", least_share=0.4)
+            yield unnamed([part], "a layer that is slow for its size", least_share=0.4)
 
 
 def _is_slow_for_its_size(parts: list[StepPart]) -> bool:
@@ -81,7 +81,7 @@ def slow_layers(tree: StepTree) -> Iterator[Waste]:
         dtype = _plain(str(parts[0].module and parts[0].module.dtype))
         if dtype == "float32":
             parts = [p for p in parts if p.seconds > _SLOW_LAYER_RATIO * 2 * explained_s(p)]
-            summary = "Layers that are far slower than their arithmetic take"
+            summary = "Layers that are far too slow for their size take"
             advice = (
                 "At {line}, try torch.set_flush_denormal(True), contiguous or channels-last "
                 "inputs, or another shape of layer."
@@ -106,8 +106,8 @@ def slow_layers(tree: StepTree) -> Iterator[Waste]:
                 left_s,
                 least_share=0.3 if left_s else 0.5,
                 evidence=[
-                    f"They reach {reached / 1e9:,.1f} GFLOP/s, where a product in float32 reaches "
-                    f"{rate / 1e9:,.0f}."
+                    f"They reach {reached / 1e9:,.1f} GFLOP/s. A plain float32 matrix product "
+                    f"reaches {rate / 1e9:,.0f} GFLOP/s here."
                 ],
             )
 

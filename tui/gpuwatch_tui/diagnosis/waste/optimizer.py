@@ -26,7 +26,7 @@ def in_optimizer(tree: StepTree, device_s: float | None) -> Waste | None:
     extra_s, blamed, least_share = seconds - seconds_of(parts), to_blame(parts), 0.3
     if seconds > 2.5 * adam_s:
         what, left_s = "The optimizer", adam_s / 2
-        advice = "Do the work at {line} only every so many steps, or use a plainer optimizer."
+        advice = "Do the work at {line} less often than every step, or use a simpler optimizer."
     elif unread > 0.8:
         what, left_s, least_share = "Updating whole embedding tables", (1 - unread) * seconds, 0.45
         advice = "A step reads few of their rows: use sparse=True, with SparseAdam or plain SGD."

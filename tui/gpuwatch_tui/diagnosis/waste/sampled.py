@@ -28,6 +28,8 @@ def in_some_steps(case: Case, trees: list[StepTree]) -> Finding | None:
         return None  # On a device, `host_code` has the exposed time of such lines.
 
     def is_occasional(total: SiteTotal) -> bool:
+        if total.site.role == "upkeep":
+            return False  # It is torch's routine work, even if a framework makes the call.
         if (total.site.call or "").startswith(_TRAINING_CALLS):
             return False  # A second model or loss may well take its turn now and then.
         usual_s = statistics.median_low(_traced_s(tree, total.site) for tree in trees)
@@ -50,8 +52,8 @@ def in_some_steps(case: Case, trees: list[StepTree]) -> Finding | None:
         phase=blame.phase,
         blame=blame,
         evidence=[
-            case.timed(lost_s, "lines that a usual step does not run"),
-            *sampled_lines(totals, "it"),
+            case.timed(lost_s, "on lines that most steps do not run"),
+            *sampled_lines(totals),
         ],
         estimated=True,
         lines=frozenset((total.site.place.file, total.site.place.line) for total in totals),
@@ -77,7 +79,7 @@ def without_a_trace(case: Case) -> Finding | None:
         lost_s=lost_s,
         phase=blame.phase,
         blame=blame,
-        evidence=sampled_lines(totals, "it"),
+        evidence=sampled_lines(totals),
         estimated=True,
         lines=frozenset((total.site.place.file, total.site.place.line) for total in totals),
     )
