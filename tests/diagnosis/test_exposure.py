@@ -97,7 +97,7 @@ def test_findings_that_share_a_cause_claim_the_idle_time_once():
 
 
 @pytest.mark.parametrize(
-    ("sleep_s", "ending"), [(3.0, "; little of that"), (2.0, "; only 10% of the time")]
+    ("sleep_s", "ending"), [(3.0, "little"), (2.0, "only 10% of the time")]
 )
 def test_a_summary_says_when_its_gain_was_trimmed(sleep_s, ending):
     job = OnADevice().line(1, sleep_s, **SLEEP)
@@ -106,7 +106,7 @@ def test_a_summary_says_when_its_gain_was_trimmed(sleep_s, ending):
     job.queued_share = 0.5
     whole, trimmed = job.verdict().findings
     assert "gain" not in whole.summary
-    assert trimmed.summary.endswith(f"{ending} counts as its gain")
+    assert trimmed.summary.endswith(f"; a fix would save {ending}")
 
 
 def test_a_check_that_two_rules_use_runs_once(monkeypatch):

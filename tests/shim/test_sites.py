@@ -146,6 +146,8 @@ def test_a_call_is_named_as_it_was_written_through_wrappers_of_any_kind(box):
         if sys.version_info >= (3, 11):
             dict(secret=tools)["secret"].layered(look)
             assert found.pop()[0] == "dict()[].layered"
+        for _ in map(look, [0]): pass
+        assert found.pop()[0] == "next"
         Sum() + len(found)
         assert found.pop() == (None, None)
     """)  # fmt: skip

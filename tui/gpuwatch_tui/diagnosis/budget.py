@@ -7,7 +7,7 @@ from typing import Final
 from gpuwatch_tui.diagnosis.rule import Candidate, Loss
 
 _ROUNDING: Final = 0.001
-_SHARED: Final = "Time that an earlier finding counts is left out of this one's gain."
+_SHARED: Final = "This gain leaves out the time that a finding above already counts."
 
 
 def within_idle_time(candidates: list[Candidate]) -> list[Candidate]:
@@ -24,10 +24,10 @@ def within_idle_time(candidates: list[Candidate]) -> list[Candidate]:
         if finding.lost_s > left_s + _ROUNDING * seconds:
             lost_s = left_s if case.matters(left_s) else None
             # The summary's share was measured and stays true, but it must not pass for the gain.
-            gain = f"only {case.part(lost_s)} of the time" if lost_s else "little of that"
+            gain = f"only {case.part(lost_s)} of the time" if lost_s else "little"
             finding = replace(
                 finding,
-                summary=f"{finding.summary}; {gain} counts as its gain",
+                summary=f"{finding.summary}; a fix would save {gain}",
                 lost_s=lost_s,
                 saved_s=finding.saved_s and lost_s and min(finding.saved_s, lost_s),
                 evidence=evidence,

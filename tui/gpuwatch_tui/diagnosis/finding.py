@@ -117,6 +117,11 @@ def where(place: Place) -> str:
     return f"{units.line_of(place)}{function}"
 
 
+def in_phase(phase: str) -> str:
+    """Returns "in forward" and the like. "in other" would say nothing."""
+    return "in code between steps" if phase == "other" else f"in {phase}"
+
+
 def host_of(process: Process) -> str | None:
     return process.start.host if process.start else None
 

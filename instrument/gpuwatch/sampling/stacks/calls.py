@@ -66,8 +66,10 @@ def _mark_for(brackets: re.Match[str]) -> str:
 
 
 def written_call(code: CodeType, offset: int) -> str | None:
-    """Returns `called_name` only where it is sure to be the call that is running."""
-    if not _operation_at(code, offset).startswith(("CALL", "PRECALL")):
+    """Returns `called_name` if it is surely the call that is running. A `for` calls `next`."""
+    if (operation := _operation_at(code, offset)) == "FOR_ITER":
+        return "next"
+    if not operation.startswith(("CALL", "PRECALL")):
         return None  # In `x + f(y)`, the sum ends with a call's bracket too.
     text = linecache.getline(code.co_filename, line_at(code, offset))
     if not hasattr(code, "co_positions") and len(_CALLED_NAME.findall(text)) > 1:

@@ -72,18 +72,19 @@ def _in_trial(case: Case, blocks: list[Block]) -> Finding | None:
 
 def _worded(case: Case, change: _Change, phase: str, lost_s: float) -> Finding:
     before, after, shift = change.before, change.after, change.before[-1]
+    in_phase = finding.in_phase(phase)
     times = f"from {units.duration(_step_s(before))} to {units.duration(_step_s(after))}"
     summary = f"Steps went {times} near step {shift.last_step:,}"
-    advice = f"Look for what changed in {phase}, {units.elapsed(shift.t_ns / 1e9)} into the run."
+    advice = f"Look for what changed {in_phase}, {units.elapsed(shift.t_ns / 1e9)} into the run."
     if change.is_gradual:
         summary = f"Steps keep getting slower, {times} by step {after[-1].last_step:,}"
-        advice = f"Look in {phase} for work on something that grows with every step."
-    summary += f", most of all in {phase}"
+        advice = f"Look {in_phase} for work on something that grows with every step."
+    summary += f", most of all {in_phase}"
     if blame := _line_that_grew(case.window.process, change, phase):
         summary += f", {finding.whereabouts(blame)}"
-        advice = advice.replace(f"in {phase}", f"at {finding.fix_at(blame)}", 1)
+        advice = advice.replace(in_phase, f"at {finding.fix_at(blame)}", 1)
     earlier, later = (units.duration(_step_s(side, phase)) for side in (before, after))
-    evidence = [f"The {phase} phase took {earlier} a step before, and {later} after."]
+    evidence = [f"A step spent {earlier} {in_phase} before, and {later} after."]
     return Finding(summary, advice, lost_s, phase, blame, evidence)
 
 

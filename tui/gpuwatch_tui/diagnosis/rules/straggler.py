@@ -6,7 +6,14 @@ from dataclasses import replace
 from typing import Final
 
 from gpuwatch_tui import units
-from gpuwatch_tui.diagnosis.finding import Finding, at, culprit, rank_and_host, sampled_lines
+from gpuwatch_tui.diagnosis.finding import (
+    Finding,
+    at,
+    culprit,
+    in_phase,
+    rank_and_host,
+    sampled_lines,
+)
 from gpuwatch_tui.diagnosis.rule import Case, Loss, Scope, rule
 from gpuwatch_tui.model.ranks import NOT_WORK, Ranks
 from gpuwatch_tui.model.sites import SiteTotal, by_line
@@ -60,7 +67,7 @@ def _constant(ranks: Ranks, case: Case) -> Finding | None:
     evidence = [
         f"It works for {units.duration(ranks.work_s[slowest])} in a step, and a typical rank for "
         f"{units.duration(ranks.usual_work_s)}. Of that gap, {units.duration(by_phase[phase])} is "
-        f"in {phase}."
+        f"{in_phase(phase)}."
     ]
     if gaps:
         evidence.append(f"It was behind in {late:,} of the last {len(gaps):,} steps.")
@@ -75,7 +82,7 @@ def _constant(ranks: Ranks, case: Case) -> Finding | None:
         listed = f"{', '.join(alike[:8])}{more}"
         evidence.append(f"Also slow: rank {listed}. The gain needs a fix there too.")
     who, rank = rank_and_host(window.process), window.process.rank
-    cost = f"{case.part(lost_s)} of the time, in {phase}{at(blame, totals)}"
+    cost = f"{case.part(lost_s)} of the time, {in_phase(phase)}{at(blame, totals)}"
     summary, advice = f"{who} holds up the others {cost}", _ADVICE.get(phase, _COMPUTING)
     return Finding(summary, advice, lost_s, phase, blame, evidence, rank=rank, names_rank=True)
 
@@ -124,7 +131,7 @@ def _rotating(ranks: Ranks, case: Case) -> Finding | None:
         f"Over {len(steps):,} steps, {len(slowest):,} ranks took turns as the slowest. No rank "
         f"was slowest more than {max(slowest.values()):,} times.",
         f"The slowest took {units.duration(uneven_s / len(steps))} longer than the average rank.",
-        *([f"Steps vary most in {phase}."] if phase else []),
+        *([f"Steps vary most {in_phase(phase)}."] if phase else []),
     ]
     return Finding(summary, advice, lost_s, phase, evidence=evidence, estimated=True)
 
