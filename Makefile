@@ -26,7 +26,7 @@ test-versions:
 # built first, so that a missing compiler is an error and not a row of skips.
 test-cuda: .venv-cuda/installed
 	$(CUDA_BIN)/python tests/support/standins.py -- true
-	$(CUDA_BIN)/pytest tests/gpu tests/profiling/test_tracer.py
+	$(CUDA_BIN)/pytest tests/gpu tests/profiling/test_tracer.py tests/frameworks/test_numerics.py
 
 # The same tests on a real GPU, with the torch that $(PYTHON) has. Nothing is installed: the wheels
 # are unpacked into build/. For a machine with no network, run gpu-wheels elsewhere and carry them.
@@ -69,6 +69,7 @@ bench: .venv/installed
 	-$(BIN)/python benchmarks/history.py
 	-$(BIN)/python benchmarks/remote_history.py
 	-$(BIN)/python benchmarks/outside.py
+	-$(BIN)/python benchmarks/metrics.py
 	$(if $(TRACE),$(BIN)/python benchmarks/traces.py $(TRACE))
 
 # torch's own tests, with and without gpuwatch. TORCH_TESTS is the `test` folder of its source.

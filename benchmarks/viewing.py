@@ -68,11 +68,14 @@ class Viewing:
                 raise SystemExit(f"what was awaited never came:\n{self.text}")
         return self.drawn
 
+    def send(self, key: str) -> None:
+        os.write(self._fd, key.encode())
+
     def press(self, key: str) -> float:
         """Returns the seconds until the footer, which is drawn last, marks another page."""
         self.read(0)
         before, began = dict(self._screen.buffer[_ROWS - 1]), time.monotonic()
-        os.write(self._fd, key.encode())
+        self.send(key)
         return self.until(lambda: self._screen.buffer[_ROWS - 1] != before) - began
 
     def cpu_s(self) -> float:

@@ -69,6 +69,15 @@ FAULTS = [
     ("sampling steps", "sampled_step.SampledStep.enter = fail"),
     ("sampling steps", "sampled_step.SampledStep.switch = fail"),
     ("timing modules", "module_times.ModuleTimes.measured = fail"),
+    ("the memory probe", "gpuwatch.probes.torch.memory.gauge.Census = fail"),
+    ("the NaN probe", "gpuwatch.probes.torch.numerics.probe.on_host = fail"),
+    ("noting checkpoints", "gpuwatch.probes.torch.checkpoints.Checkpoint = fail"),
+    ("counting FLOPs", "gpuwatch.probes.torch.arithmetic.step_count.StepCount.layer_began = fail"),
+    ("counting FLOPs", "gpuwatch.probes.torch.arithmetic.nodes.cost_of = fail"),
+    ("finding the run's length", "gpuwatch.probes.plans.loops.depth = fail"),
+    ("recording the set-up", "gpuwatch.probes.torch.setup.weights_of = fail"),
+    ("recording the tracker's config", "gpuwatch.probes.imports._finder.callbacks['tensorboardX.writer'][0](type('M', (), {'__getattr__': fail})())"),
+    ("the learning rate probe", "session().scalars.observe = fail"),
     ("the settings probe", "torch_state._look_at_settings = fail"),
     ("the spawn probe", "gpuwatch.settings.Choices.plain = fail; pickle.loads(pickle.dumps(multiprocessing.current_process()._config['gpuwatch']))"),
     ("every torch probe", "guard.meet_compiler = fail; lifecycle._hook_torch(session(), torch)"),
@@ -81,11 +90,12 @@ FAULTS = [
 UNRECORDED_FAULTS = [
     ("the fork probe", "session().renew = fail\nif os.fork(): sys.exit(os.wait()[1] >> 8)"),
     ("finishing", "Detector.finish = fail"),
-    ("the search for what held memory", "gpuwatch.session.holders.describe = fail"),
+    ("the search for what held memory", "gpuwatch.probes.torch.memory.failure._chain = fail"),
 ]
 THREADS = [
     ("hardware sampling", "sampling.host.job.JobReader.read"),
     ("NVML", "sampling.gpu.nvidia.nvml.start"),
+    ("the AMD backend", "sampling.gpu.amd.driver.names_in"),
     ("stack sampling", "sampling.stacks.sampler.StackSampler.next"),
     ("publishing", "timeline.record_builder.RecordBuilder.read"),
     ("recording", "records.journal.JournalWriter.append"),
@@ -103,6 +113,9 @@ ON_A_GPU = ("device timing", "the allocator probe", "the transfer probe", "the g
 UNKNOWABLE = ("seeing updates", "following each thread")
 OBSERVERS = (ModuleTimes, LineObserver)  # of sampled steps
 WANDB = ("the W&B probe", "writing to W&B")
+# tests/frameworks/test_loggers.py has these.
+LOGGERS = ("the MLflow probe", "the TensorBoard probe", "writing to MLflow")
+LOGGERS += ("writing to TensorBoard", "writing to tensorboardX")
 
 
 def parts_that_can_go_off():
@@ -129,6 +142,7 @@ def test_no_part_that_can_go_off_is_left_out_here():
         *tried,
         *FRAMEWORKS,
         *WANDB,
+        *LOGGERS,
         *UNKNOWABLE,
         *ON_A_GPU,
         "tracing lines",  # tests/shim/test_line_trace.py has its faults.
@@ -198,6 +212,7 @@ def test_the_wandb_probe_leaves_the_scripts_rows_as_they_were(box, part, target)
         from support.box import wait_for
         class Run:
             disabled = False
+            _config_callback, config = None, types.SimpleNamespace(_items=None)
             def _log(self, data): print(data)
             def _footer(): pass
             def _on_ready(self): print("ready")

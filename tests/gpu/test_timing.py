@@ -113,7 +113,7 @@ def test_replays_are_steps_and_captures_are_not_and_none_is_spoiled(box, gpu):
     """
     report, _ = run(box, script, notes=2)  # of the graph, and of steps that share a replay
     assert report["steps"] == 3 + 5 * 4 * 2 + 7
-    assert load(next(box.runs.iterdir())).lead.scalars.latest is None
+    assert "uncomputed" not in report["scalars"]
 
 
 def test_replays_that_end_steps_by_hand_are_counted_once(box, gpu):
@@ -126,7 +126,7 @@ def test_replays_that_end_steps_by_hand_are_counted_once(box, gpu):
     assert (report["steps"], report["samples"]) == (10, 80)
 
 
-def test_the_last_logged_value_is_read_as_it_was_and_never_from_another_thread(box, gpu):
+def test_each_logged_value_is_read_as_it_was_and_never_from_another_thread(box, gpu):
     script = """
         values = [torch.tensor(float(value), device="cuda") for value in range(5)]
         gpuwatch.log(loss=values[0]); torch.cuda.synchronize()
@@ -140,11 +140,9 @@ def test_the_last_logged_value_is_read_as_it_was_and_never_from_another_thread(b
         torch.cuda.synchronize()
     """
     run(box, script)
-    assert load(next(box.runs.iterdir())).lead.scalars.latest.values == {
-        "loss": 3,
-        "once": 4,
-        "plain": 5,
-    }
+    metrics = load(next(box.runs.iterdir())).metrics()
+    logged = {name: list(metric.values) for name, metric in metrics.items()}
+    assert logged == {"loss": [0, 1, 2, 3], "once": [4, 4], "plain": [5]}
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from gpuwatch.publishing.server import Server
 from gpuwatch.publishing.sweeping import sweep
 from gpuwatch.records import frames, paths
 from gpuwatch.records.requests import TakeProfile
-from gpuwatch.records.structs import SOCKET, AnyRecord, End, Loader, Progress, Scalars, Start
+from gpuwatch.records.structs import SOCKET, AnyRecord, End, Loader, Progress, Start
 from gpuwatch.sampling.host.processes import child_pids
 from gpuwatch.sampling.loaders import LoaderLog
 from gpuwatch.sampling.stacks.effort import Effort
@@ -27,7 +27,7 @@ from gpuwatch.sampling.stacks.workers import Inbox
 from gpuwatch.threads import Flag, Thread, start_daemon
 from gpuwatch.timeline.detector import Detector
 from gpuwatch.timeline.record_builder import RecordBuilder
-from gpuwatch.timeline.scalars import LatestScalars
+from gpuwatch.timeline.scalars import MetricPoints
 
 TICK_S: Final = 0.5
 _FIRST_STACKS_NS: Final = 2_000_000_000
@@ -41,7 +41,7 @@ class Publisher:
         self,
         start: Start,
         detector: Detector,
-        scalars: LatestScalars,
+        scalars: MetricPoints,
         name: Callable[[], str],
         turn_off: Callable[[str, object], None],
     ) -> None:
@@ -54,6 +54,8 @@ class Publisher:
         # Each gives records for the frame. It is told the time, and whether the frame is the last.
         self.sources: list[Callable[[int, bool], list[AnyRecord] | None]] = []
         self.forwards: list[Callable[[int, bytes], None]] = []  # These get the frame encoded.
+        # Each is given a heartbeat, and returns records for the same frame.
+        self.contributors: list[Callable[[Progress], list[AnyRecord] | None]] = []
         # Before each frame, this says who we are now. It is told whether the script has finished.
         self.start_for: Callable[[Progress, bool, Publisher], Start] = lambda *_: start
         self.start = start  # This is who we were in the last frame.
@@ -245,13 +247,14 @@ class Publisher:
         records += steps
         for source in self.sources:
             records += source(progress.t_ns, end is not None) or []
-        if values := self._scalars.take():
-            records.append(Scalars(progress.t_ns, progress.steps, values))
+        records += self._scalars.take(progress.t_ns, progress.steps, end is not None or bool(saves))
         records += self.profile.records(progress.t_ns)
         records += self.loaders.records(progress, is_last=end is not None or bool(saves))
         if end is None and self._needs_stacks(progress):
             with self._answering:
                 records.append(self.profile.stacks(progress.t_ns))
+        for contribute in self.contributors if end is None else ():
+            records += contribute(progress) or []
         room = _MAX_DESCRIPTIONS - len(self._descriptions)
         self._descriptions += [record for record in records if _describes_run(record)][:room]
         records.append(progress)

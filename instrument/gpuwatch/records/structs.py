@@ -8,16 +8,20 @@ from typing import Annotated, Final, Literal
 
 import msgspec
 
+from gpuwatch.records.arithmetic import Arithmetic
 from gpuwatch.records.base import Part, Record
+from gpuwatch.records.collectives import Collectives
 from gpuwatch.records.counting import Counting
-from gpuwatch.records.goals import Goal
+from gpuwatch.records.goals import Deadline, Goal, Plan
 from gpuwatch.records.incidents import Checkpoint, Incident
 from gpuwatch.records.loading import Loading
 from gpuwatch.records.memory import Holder, MemoryUse, OutOfMemory
+from gpuwatch.records.metrics import Metrics, MetricsRecap
 from gpuwatch.records.modules import Modules
 from gpuwatch.records.numerics import Divergence, NonFinite
 from gpuwatch.records.places import Place as Place
 from gpuwatch.records.profiles import Capture
+from gpuwatch.records.setup import ModelSize, Settings
 from gpuwatch.records.traced_steps import TracedStep
 from gpuwatch.records.trials import Trial, TrialResumed
 
@@ -142,6 +146,8 @@ class ProbeOff(Record, tag=8, frozen=True):
 
 
 class Scalars(Record, tag=9, frozen=True):
+    """The latest value of each metric. Only old recordings have it, in place of `Metrics`."""
+
     t_ns: int
     step: int
     values: dict[str, float]
@@ -340,7 +346,7 @@ class Stacks(Record, tag=17, frozen=True):
 
     t_ns: int
     stacks: list[Stack]
-    collectives: dict[str, int] = {}  # how many it has queued on a device, by process group
+    collectives: dict[str, int] = {}  # only old recordings have it: as `Collectives.entered`
 
 
 class UnusedGpus(Record, tag=18, frozen=True):
@@ -369,6 +375,8 @@ AnyRecord = (
     | Loader
     | ProbeOff
     | Scalars
+    | Metrics
+    | MetricsRecap
     | HostSample
     | JobSample
     | Cgroup
@@ -377,11 +385,17 @@ AnyRecord = (
     | Site
     | Lines
     | Stacks
+    | Collectives
     | UnusedGpus
     | Capture
     | TracedStep
     | WandbRun
     | Goal
+    | Plan
+    | Deadline
+    | Arithmetic
+    | Settings
+    | ModelSize
     | Loading
     | Trial
     | TrialResumed

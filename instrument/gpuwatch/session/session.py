@@ -30,7 +30,7 @@ from gpuwatch.session.signals import SignalNotes
 from gpuwatch.threads import Flag, Thread
 from gpuwatch.timeline.device_clock import DeviceClock
 from gpuwatch.timeline.fast_path import FastPath
-from gpuwatch.timeline.scalars import LatestScalars
+from gpuwatch.timeline.scalars import MetricPoints
 from gpuwatch.timeline.threaded import ThreadedDetector
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Session:
     def _begin(self) -> None:
         self.detector = ThreadedDetector(self._collections, self.fast_path, self.turn_off, stack_of)
         self.phases, self.counter = self.detector.phases, self.detector.counter
-        self.scalars = LatestScalars()
+        self.scalars = MetricPoints(self.detector)
         self._states: dict[type, Any] = {}
         self.captures: Captures | None = None
         self.publisher: Publisher | None = None
@@ -219,9 +219,13 @@ class Session:
                 directory = os.getcwd()
             except OSError:  # it has been removed
                 directory = ""
-            self._describing = publisher.in_background(
-                "the environment's record", lambda: publisher.emit(environment.describe(directory))
-            )
+            is_whole = self._describing is not None and publisher.start.rank == 0
+
+            def describe() -> None:
+                for record in environment.records(directory, is_whole):
+                    publisher.emit(record)
+
+            self._describing = publisher.in_background("the environment's record", describe)
 
     def emit(self, record: AnyRecord) -> None:
         if self.publisher is not None:

@@ -239,7 +239,12 @@ class FastPath:
         return call
 
     def around_update(
-        self, original: Call, plain: Call, ended: Ended, is_being_traced: Callable[[], bool]
+        self,
+        original: Call,
+        plain: Call,
+        ended: Ended,
+        is_being_traced: Callable[[], bool],
+        updating: Callable[[Any], None],
     ) -> Call:
         def call(*arguments: Any, **options: Any) -> Any:
             optimizer = None
@@ -248,6 +253,7 @@ class FastPath:
                     return plain(*arguments, **options)
                 if get_ident() != self._thread:
                     return plain(*arguments, **options)
+                updating(arguments[0])
                 optimizer, clock_ns = id(arguments[0]), self._clock_ns
                 self._update_ns, self._noted = clock_ns(), _IN_UPDATE
                 loss = original(*arguments, **options)
@@ -343,6 +349,10 @@ class FastPath:
             phases.now_ns = self._clock_ns
         if noted is _IN_FORWARD:
             phases.forward_began(self._model)
+
+    def is_in_a_step(self) -> bool | None:
+        """Returns None while it is off."""
+        return None if self._noted is _OFF else self._noted is not _BEFORE_FETCH
 
     def abandon(self) -> None:
         self._noted = _OFF

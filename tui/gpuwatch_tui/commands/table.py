@@ -45,7 +45,8 @@ COMMANDS = {
         "summarise profiler trace files", ("trace logs/", "trace before.json.gz after.json.gz")
     ),
     "sync": Command(
-        "send a run to Weights & Biases", ("sync", "sync exp-7 --project speed --traces")
+        "send a run to W&B, MLflow or TensorBoard",
+        ("sync", "sync exp-7 --project speed --traces", "sync --to tensorboard"),
     ),
     "exporter": Command("serve Prometheus metrics", ("exporter --port 9555",)),
     "doctor": Command("check the set-up, and say how to mend it", ("doctor",)),

@@ -78,6 +78,14 @@ class Events:
         seconds = (last.total_ns - before.total_ns) / 1e9
         return Repeats(times, seconds, every_steps, last.guesses == before.guesses)
 
+    def ends(self, cause: str, start_ns: int, end_ns: int) -> tuple[int, int, int] | None:
+        """Returns when the first and the last step with this pause ended, and the gaps between."""
+        tallies = self._tallies.get(cause) or Series()
+        first, last = tallies.after(start_ns + 1), tallies.at(end_ns)
+        if first is None or last is None or first.t_ns > last.t_ns:
+            return None
+        return first.t_ns, last.t_ns, last.times - first.times
+
     def _count(self, t_ns: int, step: int, steps: int, pauses: Mapping[str, int]) -> None:
         """Counts the pauses of some steps. Among several, each is taken to be as long as usual."""
         for cause, length_ns in pauses.items():

@@ -4,19 +4,25 @@ from collections import defaultdict
 from typing import Any, Final
 
 from gpuwatch.records import structs
+from gpuwatch.records.arithmetic import Arithmetic
+from gpuwatch.records.collectives import Collectives
 from gpuwatch.records.frames import Frame
-from gpuwatch.records.goals import Goal
+from gpuwatch.records.goals import Deadline, Goal, Plan
 from gpuwatch.records.loading import Loading
+from gpuwatch.records.metrics import Metrics
 from gpuwatch.records.modules import Modules
 from gpuwatch.records.profiles import Capture
+from gpuwatch.records.setup import ModelSize, Settings
 from gpuwatch.records.structs import AnyRecord, RunState
 from gpuwatch.records.traced_steps import TracedStep
 from gpuwatch.records.trials import Trial, TrialResumed
 from gpuwatch_tui.model import before_training
 from gpuwatch_tui.model.attempts import NOTHING_YET, Ending, RankStream
+from gpuwatch_tui.model.metrics import MetricHistory
 from gpuwatch_tui.model.modules import ModuleTrees
 from gpuwatch_tui.model.profiles import Profile
 from gpuwatch_tui.model.series import Series
+from gpuwatch_tui.model.standstills import Standstills
 from gpuwatch_tui.model.steps import StepHistory
 from gpuwatch_tui.model.trials import TrialHistory, TrialSpan
 from gpuwatch_tui.model.troubles import TroubleRecord, Troubles
@@ -42,6 +48,9 @@ class Process:
         self.end: structs.End | None = None
         self.environment: structs.Environment | None = None
         self.settings: structs.TorchSettings | None = None
+        self.setup: dict[str, dict[str, str]] = {}  # by kind, and then by name
+        self.model_size: ModelSize | None = None
+        self.deadline: Deadline | None = None
         self.cgroup: structs.Cgroup | None = None
         self.wandb: structs.WandbRun | None = None
         self.modules: ModuleTrees | None = None
@@ -60,10 +69,13 @@ class Process:
         self.allocator: Series[structs.AllocatorSample] = Series()
         self.unused_gpus: Series[structs.UnusedGpus] = Series()
         self.stacks: Series[structs.Stacks] = Series(limit=64)
-        self.scalars: Series[structs.Scalars] = Series()
+        self.standstills = Standstills()
+        self.metrics = MetricHistory()
         self.traced_steps: Series[TracedStep] = Series(limit=32)
         self.loading: Series[Loading] = Series(limit=256)
         self.goals: Series[Goal] = Series()
+        self.plans: Series[Plan] = Series(limit=256)
+        self.arithmetic: Series[Arithmetic] = Series(limit=256)
         self.lines: Series[structs.Lines] = Series(structs.merge_lines, limit=1024)
         self.gpus: defaultdict[int, Series[structs.GpuSample]] = defaultdict(
             lambda: self._thinned(Series())
@@ -76,7 +88,10 @@ class Process:
             structs.AllocatorSample: self.allocator,
             structs.UnusedGpus: self.unused_gpus,
             structs.Stacks: self.stacks,
+            Collectives: self.standstills,
             Goal: self.goals,
+            Plan: self.plans,
+            Arithmetic: self.arithmetic,
             Loading: self.loading,
             TracedStep: self.traced_steps,
         }
@@ -113,11 +128,12 @@ class Process:
         """Thins the history of one rank among many. Rank 0 stands for the job, and keeps all."""
         if start.rank and start.world_size > _RANKS_IN_FULL:
             self._thinning = -(-start.world_size // _RANKS_IN_FULL)
-            readings = (self.progress, self.host, self.job, self.allocator, self.scalars)
+            readings = (self.progress, self.host, self.job, self.allocator)
             for series in (*readings, self.lines):
                 self._thinned(series)
             for rare in (self.stacks, self.goals, self.loading, self.unused_gpus, self.steps):
                 rare.thin(self._thinning)
+            self.metrics.thin(self._thinning)
 
     def _thinned(self, series: Series[Any]) -> Series[Any]:
         return series.thin(self._thinning, _RECENT_NS) if self._thinning > 1 else series
@@ -135,9 +151,8 @@ class Process:
                 self._trials.add(record, self.lines)
             case structs.GpuSample():
                 self.gpus[record.index].add(record)
-            case structs.Scalars():
-                earlier = self.scalars.latest.values if self.scalars.latest else {}
-                self.scalars.add(structs.Scalars(record.t_ns, record.step, earlier | record.values))
+            case Metrics() | structs.Scalars():
+                self.metrics.add(record)
             case structs.Site():
                 self.sites[record.id] = record
             case structs.Start():
@@ -148,6 +163,12 @@ class Process:
                 self.environment = record
             case structs.TorchSettings():
                 self.settings = record
+            case Settings():
+                self.setup.setdefault(record.kind, {}).update(record.values)
+            case ModelSize():
+                self.model_size = record
+            case Deadline():
+                self.deadline = record
             case structs.Cgroup():
                 self.cgroup = record
             case structs.Loader():

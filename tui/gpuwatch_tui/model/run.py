@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 from gpuwatch.records.counting import Counting
 from gpuwatch.records.structs import Progress, RunState
 from gpuwatch_tui.model.attempts import Ending, JobStreams, Restart, blame_order
+from gpuwatch_tui.model.metrics import Metric, of_ranks
 from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.profiles import Profile
 from gpuwatch_tui.model.sharing import Sharing, sharing
@@ -237,6 +238,10 @@ class Run:
         }
         return tuple(unit for unit, is_marked in marked.items() if is_marked)
 
+    def metrics(self) -> dict[str, Metric]:
+        """Returns the job's metrics by name. Each has its `last`, `min` and `max`."""
+        return of_ranks(process.metrics for process in self.ranks)
+
     def profiles(self) -> list[Profile]:
         """Returns every rank's profiles, oldest first."""
         found = [profile for process in self.ranks for profile in process.profiles()]
@@ -255,7 +260,7 @@ class Run:
         return self._kept_pace[1]
 
     def _pace(self, t_ns: int | None) -> Pace:
-        paces = {process: _pace(process, t_ns) for process in self.ranks}
+        paces = {process: pace_of(process, t_ns) for process in self.ranks}
         samples = [paces[process].samples_per_s for process in self.counted("samples")]
         tokens = [paces[process].tokens_per_s for process in self.counted("tokens")]
         if t_ns is None and self.attempt and (spent_ns := self.lead.steps.whole.duration_ns):
@@ -290,7 +295,7 @@ def _total(counts: list[int | None]) -> int | None:
     return None if None in counts or not counts else sum(filter(None, counts))
 
 
-def _pace(process: Process, t_ns: int | None) -> Pace:
+def pace_of(process: Process, t_ns: int | None) -> Pace:
     history = process.steps
     stretches, overrun_ns = [history.whole], 0.0
     if t_ns is not None:

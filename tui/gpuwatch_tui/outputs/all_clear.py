@@ -82,6 +82,7 @@ def _longest_standstill_s(window: Window) -> float:
         # What comes after the last step of a job that has finished holds nothing up.
         if now.activity != IDLE and now.steps < window.last.steps
         if now.activity != "communication" and not hang_policy.is_slow_by_nature(now)
+        if not (calls := process.standstills.during(now.t_ns)) or not calls.waits
     ]
     return max(stuck_ns, default=0) / 1e9
 

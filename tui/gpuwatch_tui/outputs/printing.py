@@ -21,6 +21,13 @@ ASCII: Final = str.maketrans(
     "–×µ°…▲●✓■›·│┤┴─█▓▒░━╸▁▂▃▄▅▆▇←→↑↓▸▾═≥",
     "-xu .!*+#>.|++-#%=:=-__.-==#<>^v>v#>",
 )
+# A line chart's braille dots become a mark at about their height in the cell.
+ASCII.update(
+    {
+        0x2800 + dots: ord("-'.:"[bool(dots & 0x09) + 2 * bool(dots & 0xC0)])
+        for dots in range(1, 256)
+    }
+)
 
 
 _is_ascii_chosen = False

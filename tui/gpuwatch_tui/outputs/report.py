@@ -20,8 +20,10 @@ from gpuwatch_tui.outputs import (
     death,
     incidents,
     memory,
+    metrics,
     modules,
     objects,
+    outlook,
     phrases,
     report_charts,
     snapshot,
@@ -51,7 +53,9 @@ def document(run: Run, verdict: Verdict) -> Iterator[Block]:
     for section in (_ending, _findings, _speed, trials.section, _phases, _lines, _ranks):
         yield from section(run, verdict)
     yield from modules.section(run)
-    for section in (incidents.section, memory.section, _profile, _hardware, _set_up):
+    for section in (metrics.section, incidents.section, memory.section):
+        yield from section(run, verdict)
+    for section in (_profile, _hardware, _set_up):
         yield from section(run, verdict)
 
 
@@ -117,13 +121,14 @@ def _speed(run: Run, verdict: Verdict) -> Iterator[Block]:
             KeyFigure(marks.get(name, "") + units.duration(seconds), name=name)
             for name, seconds in times._asdict().items()
         ]
-    yield blocks.KeyFigures(figures)
+    yield blocks.KeyFigures(figures | outlook.key_figures(run))
+    yield from outlook.remarks(run)
     if run.steps() and run.samples() is None:
         yield Remark("To count samples, use gpuwatch.batches() or gpuwatch.step(samples=n).")
     elif inferred:
         yield Remark("Counts marked ~ are inferred from what the model is called with.")
     if times is not None:
-        yield report_charts.steps_and_scalars(run, times.p50)
+        yield report_charts.step_times(run, times.p50)
 
 
 def _phases(run: Run, verdict: Verdict) -> Iterator[Block]:
@@ -191,6 +196,8 @@ def _hardware(run: Run, verdict: Verdict) -> Iterator[Block]:
     facts = []
     if (host := objects.recorded_host(verdict.windows)) is not None:
         facts.append(("Host", ", ".join(map(" ".join, phrases.host_figures(host)))))
+    if (traffic := mean([objects.gpu(gpu)["nvlink_bytes_per_s"] for gpu in gpus])) is not None:
+        facts.append(("NVLink", f"{units.byte_rate(traffic)} for each GPU, out and in together"))
     job = objects.job_figures(verdict.windows[0])
     cores = units.DASH if job["cores_busy"] is None else f"{job['cores_busy']:.2f}"
     used = f"CPU {cores} cores, RAM {units.size(job['memory_peak_bytes'])}"

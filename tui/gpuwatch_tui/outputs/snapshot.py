@@ -6,9 +6,10 @@ from typing import Final
 from gpuwatch.records.structs import GpuSample
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.verdict import Verdict
+from gpuwatch_tui.model.goal import headway
 from gpuwatch_tui.model.machine import Machine, first_ecc_count, troubles, with_ecc_since
 from gpuwatch_tui.model.run import Pace, Run
-from gpuwatch_tui.outputs import all_clear, death, objects, phrases
+from gpuwatch_tui.outputs import all_clear, death, metrics, objects, outlook, phrases
 from gpuwatch_tui.outputs.documents import text
 from gpuwatch_tui.outputs.documents.blocks import TableBlock
 from gpuwatch_tui.outputs.printing import WIDTH, clipped, table, wrapped
@@ -38,6 +39,7 @@ def as_object(machine: Machine, runs: list[tuple[Run, Verdict]]) -> objects.Obje
                 "steps": run.steps(),
                 "samples_per_s": _pace(run).samples_per_s,
                 "inferred": list(run.inferred()),
+                "scalars": metrics.as_object(run),
                 "findings": [objects.finding(finding) for finding in verdict.findings],
             }
             for run, verdict in runs
@@ -88,6 +90,7 @@ def lines(machine: Machine, runs: list[tuple[Run, Verdict]]) -> Iterator[str]:
     for run, verdict in runs:
         yield ""
         yield from wrapped("   ".join(_figures(run)))
+        yield from wrapped("   ".join(metrics.latest(run)))
         if (ending := death.of(run, verdict)) is not None:
             yield from wrapped(ending.headline, "▲ ")[:3]
             for detail in ending.details:
@@ -107,7 +110,9 @@ def lines(machine: Machine, runs: list[tuple[Run, Verdict]]) -> Iterator[str]:
 
 def _figures(run: Run) -> list[str]:
     state = f"{run.state} {units.elapsed(run.t_ns / 1e9)}"
-    return [clipped(run.name, 30), state, f"step {run.steps():,}", *phrases.rates(_pace(run))]
+    figures = [clipped(run.name, 30), state, f"step {run.steps():,}", *phrases.rates(_pace(run))]
+    left = outlook.time_left(headway(run)) if is_heard(run) else None
+    return [*figures, str(left)] if left else figures
 
 
 def one_line(machine: Machine, run: Run | None, verdict: Verdict | None) -> str:

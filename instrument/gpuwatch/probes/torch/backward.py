@@ -40,6 +40,8 @@ def install(session: Session, torch: Any) -> None:
 def _began(session: Session, arguments: Arguments, options: Options) -> _Running | None:
     running = _tell_timeline(session, arguments, options)
     step = session.state(StepSampler).step
+    if step is not None and step.follower is not None:
+        step.follower.backward_begins(step, arguments)
     if step is not None and step.is_timed and (timed_pass := _time_nodes(session, step, arguments)):
         return (running or _INNER)._replace(sampled=(step, timed_pass))
     return running

@@ -91,8 +91,10 @@ class _Router:
 
 
 @guarded(sampled_step.PROBE)
-def _entered(session: Session, step: SampledStep, module: Any) -> Callable[[], object] | None:
-    return step.enter(module)
+def _entered(
+    session: Session, step: SampledStep, module: Any, args: Arguments
+) -> Callable[[], object] | None:
+    return step.enter(module, args)
 
 
 @uncompiled
@@ -174,7 +176,7 @@ def _handler(session: Session, torch: Any, router: _Router) -> _Began:
         if is_model and session.detector.batches.inputs.is_wanted and not is_jit_tracing():
             left = inputs.called(session, module, args, kwargs, sys._getframe(1))
             ended = _both(left, ended) if left else ended
-        if router.step is None or (left := _entered(session, router.step, module)) is None:
+        if router.step is None or (left := _entered(session, router.step, module, args)) is None:
             return ended
         return _both(left, ended)
 

@@ -10,6 +10,7 @@ from typing import Any, Final
 
 from gpuwatch.probes import guard, proxies
 from gpuwatch.probes.guard import Arguments, Options, guarded, opaque, timed
+from gpuwatch.probes.plans import planner
 from gpuwatch.probes.torch import drawn_indices, shared_batches
 from gpuwatch.probes.torch.loader_traits import measure_batch, traits_of
 from gpuwatch.records.structs import Loader, clean_text
@@ -126,6 +127,7 @@ def _pass_began(
                 settings.num_workers,
                 source.costs.number,
             )
+    planner.pass_began(session, source, loader)
     source.wait_began()
     return source, loader, counted
 

@@ -5,7 +5,8 @@ import weakref
 from typing import Any, Final, NamedTuple
 
 from gpuwatch.probes.guard import Arguments, Options
-from gpuwatch.probes.torch import torch_state
+from gpuwatch.probes.torch import setup, torch_state
+from gpuwatch.probes.torch.arithmetic import observer as arithmetic
 from gpuwatch.probes.torch.known_models import Known, weights_of
 from gpuwatch.session import identity
 from gpuwatch.session.session import Session
@@ -90,6 +91,8 @@ def first_update(session: Session, optimizer: Any) -> None:
             own = [id(weight) for weight in weights_of(optimizer) if weight.requires_grad]
         has_other_weights = bool(own) and earlier.isdisjoint(own)
     known.add_optimizer(optimizer)
+    setup.note_optimizer(session, optimizer)
+    arithmetic.optimizer_began(session)
     session.detector.trials.first_update(id(optimizer), has_other_weights)
 
 

@@ -15,7 +15,7 @@ from typing import Any, Final
 
 from gpuwatch.probes import guard
 from gpuwatch.probes.guard import Arguments, Options, guarded, opaque, timed, uncompiled
-from gpuwatch.probes.torch import graphs, model_calls
+from gpuwatch.probes.torch import graphs, learning_rate, model_calls
 from gpuwatch.probes.torch.known_models import Known
 from gpuwatch.probes.torch.memory import gauge
 from gpuwatch.probes.torch.numerics import probe as numerics
@@ -151,6 +151,8 @@ def timed_update(
             if not key and optimizer not in session.detector.trials.trial_of:
                 model_calls.first_update(session, arguments[0])
             gauge.update_begins(session)
+            if not key:
+                learning_rate.note(session, arguments[0])
             return optimizer
         if (graph := graphs.being_captured(session)) is not None:
             graph.note_update(optimizer)
@@ -166,7 +168,8 @@ def timed_update(
     if key:
         return plain
     ended = functools.partial(guarded(PROBE)(_ended), session)
-    call = session.fast_path.around_update(original, plain, ended, guard.is_being_traced)
+    updating = learning_rate.noting_changes(session)
+    call = session.fast_path.around_update(original, plain, ended, guard.is_being_traced, updating)
     return guard.in_place_of(original)(call)
 
 

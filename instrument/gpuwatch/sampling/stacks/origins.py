@@ -13,6 +13,7 @@ OWN_FOLDER: Final = str(Path(__file__).parents[2]) + os.sep
 STANDARD_LIBRARY: Final = os.path.dirname(os.__file__) + os.sep
 _INSTALLED: Final = re.compile(r".*/(?:site|dist)-packages/")
 _PROJECT_MARKERS: Final = (".git", "pyproject.toml", "setup.py", "setup.cfg")
+_MADE_BY_INDUCTOR: Final = re.compile(r".*/[a-z2-7]{2}/c[a-z2-7]{51}\.py")  # named by its hash
 _MOST_FILES: Final = 4096
 
 Namespace = dict[str, Any]
@@ -34,7 +35,7 @@ def is_installed(file: str) -> bool:
     main_package = namespace_of(sys.modules.get("__main__")).get("__package__") or ""
     if installed := _INSTALLED.match(file):
         return file[installed.end() :].split("/")[0] != main_package.split(".")[0]
-    return file.startswith((STANDARD_LIBRARY, OWN_FOLDER))
+    return file.startswith((STANDARD_LIBRARY, OWN_FOLDER)) or bool(_MADE_BY_INDUCTOR.match(file))
 
 
 def is_library(file: str) -> bool:

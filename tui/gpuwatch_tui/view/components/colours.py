@@ -7,6 +7,8 @@ from gpuwatch.records import phases
 STUCK: Final = "red"
 GPU: Final = "green"
 MEMORY: Final = "magenta"
+METRIC: Final = "blue"
+OTHER_RUN: Final = "yellow"
 _SCRIPTS_OWN_PHASE: Final = "white"
 
 

@@ -6,18 +6,26 @@ from typing import ClassVar, Final
 from gpuwatch.records.phases import DECLARED
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis.verdict import Verdict
-from gpuwatch_tui.model.goal import headway
+from gpuwatch_tui.model.metrics import foremost
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.outputs import phrases
-from gpuwatch_tui.view.components import banner, hardware, history, panels, phases, processes
+from gpuwatch_tui.view.components import (
+    banner,
+    hardware,
+    history,
+    outlook,
+    panels,
+    phases,
+    processes,
+)
 from gpuwatch_tui.view.components.scene import Scene
 from gpuwatch_tui.view.pages.base import Movement, Page
-from gpuwatch_tui.view.render import charts
-from gpuwatch_tui.view.render.layout import after_blank, blank_if, spaced, width_of
-from gpuwatch_tui.view.render.text import FAINT, GOOD, STRONG, TROUBLE, Line, labelled
+from gpuwatch_tui.view.render.layout import after_blank, blank_if, spaced
+from gpuwatch_tui.view.render.text import FAINT, STRONG, TROUBLE, Line, labelled
 
 _SHORTEST_CHART = 3
 _MOST_LINES = 9
+_MOST_METRICS = 8
 _USUAL_NODE = 8  # GPUs
 _TERMS: Final = {
     "step": "one update of the weights; the figure is the median time between two",
@@ -27,8 +35,7 @@ _TERMS: Final = {
     "tokens/s": "the same for tokens, where their number is known",
     "step time": "the slowest step in each column, in the colour of its longest phase; ▲ is off "
     "the scale, and red is a job that is stuck",
-    "steps, epoch": "how far the job is, where its framework says how far it means to go",
-    "~ left": "the steps that remain, at the pace so far",
+    **outlook.TERMS,
     "faster": "the gain if that cause were gone and nothing else changed",
     "time, line": "the share of the time on a line of your code, and the call that costs there. "
     "Loader workers have shares of their own",
@@ -68,7 +75,7 @@ def _gpus(scene: Scene, width: int, height: int) -> list[Line]:
 def _starting(scene: Scene, run: Run, verdict: Verdict, width: int, height: int) -> list[Line]:
     """Shows where start-up goes and what the machine does, while there is no step to chart."""
     top = banner.headline(scene, width, 2 + height // 12)
-    if run.lead.scalars.items:
+    if run.metrics():
         top.append(_pace(scene, run, verdict, width))
     if height > 16:
         top += [[], *phases.job_phases(verdict, width, 1)]
@@ -78,7 +85,7 @@ def _starting(scene: Scene, run: Run, verdict: Verdict, width: int, height: int)
 
 def _with_job(scene: Scene, run: Run, verdict: Verdict, width: int, height: int) -> list[Line]:
     figures = [_pace(scene, run, verdict, width)]
-    figures += _progress_bar(scene, run, width)
+    figures += outlook.line(scene, run, verdict, width)
     # The rest needs 2 lines of headline, the figures, a chart, 2 of phases and the host's line.
     least = 2 + len(figures) + _SHORTEST_CHART + 1 + 2 + 1
     # The more GPUs there are, the less each is worth beside the job's own charts.
@@ -143,24 +150,8 @@ def _pace(scene: Scene, run: Run, verdict: Verdict, width: int) -> Line:
         labelled("step", mark + units.duration(median_s), STRONG),
         labelled("p99", mark + units.duration(p99_s)),
     ]
-    scalars = run.lead.scalars.at(scene.end_ns)
-    for name, scalar in scalars.values.items() if scalars else ():
-        parts.append(labelled(name, units.number(scalar), "" if math.isfinite(scalar) else TROUBLE))
+    for metric in foremost(run.metrics())[:_MOST_METRICS]:
+        if (logged := metric.at(scene.end_ns) if scene.paused else metric.last) is not None:
+            style = "" if math.isfinite(logged) else TROUBLE
+            parts.append(labelled(metric.name, units.number(logged), style))
     return spaced(parts, width)
-
-
-def _progress_bar(scene: Scene, run: Run, width: int) -> list[Line]:
-    """Returns one line, or none if the job has not said how far it means to go."""
-    ahead = headway(run, scene.end_ns if scene.paused else None)
-    parts: list[Line] = []
-    if ahead.total_steps:
-        parts.append([(f"{ahead.steps_done:,}", ""), (f" of {ahead.total_steps:,} steps", FAINT)])
-    if ahead.epoch:
-        of_all = f"/{ahead.epochs:,}" if ahead.epochs else ""
-        parts.append(labelled("epoch", f"{ahead.epoch:,}{of_all}"))
-    if ahead.left_s is not None and scene.hang is None:
-        parts.append([(f"~{units.elapsed(ahead.left_s)}", STRONG), (" left", FAINT)])
-    line = spaced(parts, width)
-    if ahead.total_steps and (room := width - width_of(line) - 3) > 4:
-        line += [("   ", ""), *charts.bar((ahead.steps_done or 0) / ahead.total_steps, room, GOOD)]
-    return [line] if line else []

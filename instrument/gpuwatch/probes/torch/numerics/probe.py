@@ -62,7 +62,7 @@ def install(session: Session, torch: Any) -> None:
 
 
 def _start(session: Session, watch: _Watch) -> None:
-    watch.log = NumericsLog(lambda *_: None)
+    watch.log = NumericsLog(session.scalars.observe_steps)
     if session.publisher is not None:
         session.publisher.sources.append(lambda t_ns, is_last: _judge(session, t_ns, is_last))
     session.fast_path.before_backward = _quick_reader(session, watch)
