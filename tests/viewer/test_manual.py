@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 from gpuwatch_tui.commands import table
+from support.box import wait_for
 from support.recordings import Recording
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
 def blocks(page, language):
@@ -20,20 +22,65 @@ def blocks(page, language):
 
 
 def shell(box, script):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    result = box.run("bash", "-ec", script, PATH=path)
+    result = box.run("bash", "-ec", script, PATH=PATH)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
-@pytest.mark.system
-def test_the_walk_through(box):
-    [script] = blocks("docs/walkthrough.md", "python")
+def guide(box, name):
+    """Saves a guide's example, and returns its blocks of commands and of output."""
+    page = f"docs/guides/{name}.md"
+    [script] = blocks(page, "python")
     box.write(script)
-    before, after = (shell(box, commands) for commands in blocks("docs/walkthrough.md", "sh"))
-    assert "train.py:14" in before and "Waiting for data" in before
-    assert "Faster" in after and "row.clamp" in (box.folder / "train.py").read_text()
-    assert box.report()["steps"] == 128
+    return blocks(page, "sh"), blocks(page, "text")
+
+
+def assert_says(printed, shown, *phrases):
+    """Figures differ from run to run, so each phrase is looked for in both."""
+    for text in (printed, shown):
+        for phrase in phrases:
+            assert phrase in " ".join(text.split()), text
+
+
+@pytest.mark.system
+def test_the_guide_to_an_idle_gpu(box):
+    (find, fix), (finding, gain) = guide(box, "idle-gpu")
+    assert_says(shell(box, find), finding, "Waiting for data", "at train.py:14 in __getitem__")
+    assert_says(shell(box, fix), gain, "Faster", "gain is in data", "train.py, by an edit")
+
+
+@pytest.mark.system
+def test_the_guide_to_running_out_of_memory(box):
+    [commands], [finding] = guide(box, "out-of-memory")
+    run, report = commands.splitlines()
+    assert "can't allocate memory" in box.run("bash", "-c", run, PATH=PATH).stderr
+    phrases = "Out of memory: `scores` holds", "added at train.py:15", "Call .item() or .detach()"
+    assert_says(shell(box, report), finding, *phrases)
+
+
+@pytest.mark.system
+def test_the_guide_to_a_nan(box):
+    [commands], [finding] = guide(box, "nan-loss")
+    phrases = "since step 77, whose batch held NaN", "indices 608 to 615", "step-60.pt"
+    assert_says(shell(box, commands), finding, *phrases)
+
+
+@pytest.mark.system
+def test_the_guide_to_a_distributed_hang(box):
+    (start, ask), [finding] = guide(box, "distributed-hang")
+    box.start("bash", "-c", start, PATH=PATH)
+    box.wait_for_steps(50)
+    # A first look may come before both ranks have said what they wait in.
+    wait_for(lambda: "Deadlock" in box.wait_for_finding("hang")["summary"], "the deadlock")
+    phrases = "rank 0 is in barrier at train.py:13", "rank 1 is in all_reduce at train.py:10"
+    assert_says(shell(box, ask), finding, "Deadlock", *phrases)
+
+
+@pytest.mark.system
+def test_the_guide_to_a_slower_job(box):
+    (compare, report), (verdict, findings) = guide(box, "slower-job")
+    assert_says(shell(box, compare), verdict, "Slower", "loss is in other", "--track-mean")
+    assert_says(shell(box, report), findings, "Code between steps takes", "at train.py:15")
 
 
 def test_the_readme(box):
