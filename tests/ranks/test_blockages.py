@@ -152,7 +152,7 @@ def test_a_collective_that_all_have_entered_gets_time_for_its_bytes(job):
     ranks, long = job(3), [call("all_reduce", [1, 2], "pair", size_bytes=500_000_000)]
     assert ranks.stand(100, [call("barrier", [0, 1, 2])], long, long) is None
     found = ranks.stand(10, [call("barrier", [0, 1, 2])], long, long)
-    assert found.rank is None and "has all its ranks, and does not end" in found.summary
+    assert found.rank is None and "does not end, although all its ranks are in it" in found.summary
 
 
 def test_in_validation_a_devices_collective_may_stand_behind_kernels(job):

@@ -59,7 +59,7 @@ def what_holds(blockage: Blockage) -> str:
             return f"{named(at_fault)} {has(at_fault)} not {missed(blockage, at_fault[0])}"
         case Cause.UNDERWAY:
             what = "a message" if call.is_message else name_of(call)
-            return f"{what}{_at(call.place)} has all its ranks, and does not end"
+            return f"{what}{_at(call.place)} does not end, although all its ranks are in it"
 
 
 def describe(meeting: Meeting) -> str:
@@ -75,9 +75,9 @@ def describe(meeting: Meeting) -> str:
     groups = meeting.versions() if len(meeting.versions()) > len(alike) else list(alike.values())
     parts = [_is_in(Side(r, meeting.calls[r[0]]), _with_tensors) for r in groups[:_MOST_SIDES]]
     for ranks, state in (
-        (meeting.queued, "put it behind another call"),
+        (meeting.queued, "queued it behind another call"),
         (meeting.passed, "gone past it"),
-        (meeting.absent, "not come to it"),
+        (meeting.absent, "not reached it"),
         (meeting.unseen, "not been heard from"),
     ):
         if ranks:

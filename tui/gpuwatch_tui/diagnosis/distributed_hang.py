@@ -34,8 +34,8 @@ _FRAME: Final = re.compile(r'File "(.+)", line (\d+),? in (\S+)')
 
 _SAME_CALLS: Final = "Every rank must make the same collective calls, in the same order."
 _UNEVEN: Final = (
-    "If a rank left the loop early, give each rank as many batches, or use DDP's join(). "
-    "If not, see that every rank makes the same collective calls."
+    "If a rank left the loop early, give each the same number of batches, or use DDP's join(). "
+    "If not, check that every rank makes the same collective calls."
 )
 _ADVICE: Final = {
     Cause.LAG: "Its GPU may have failed: see its log, and dmesg on its host.",
@@ -110,13 +110,15 @@ def _deadlock_advice(moment: Moment, blockage: Blockage) -> str:
     if all(call.is_message for call in calls):
         return "Have one side send first and the other receive, or use batch_isend_irecv."
     if blockage.cause is Cause.CROSSED:
-        return "A GPU runs these calls in turn. Make them in the same order on every rank."
+        return (
+            "A GPU runs these calls one after another. Make them in the same order on every rank."
+        )
     if calls[0].made_by == DDP and states[0].now.activity == "eval":
         return "DDP shares its buffers in a forward pass. To validate alone, call model.module."
     if len({state.steps_so_far for state in states}) > 1:
         return _UNEVEN
     if blockage.cause is Cause.MISMATCH and len({call.operation for call in calls}) == 1:
-        return "Every rank must give this collective as many elements, of the same type."
+        return "Every rank must give this collective the same number and type of elements."
     return _SAME_CALLS
 
 
