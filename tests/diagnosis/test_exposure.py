@@ -96,9 +96,7 @@ def test_findings_that_share_a_cause_claim_the_idle_time_once():
     assert job.found() == [("host_code", 1, 3.0), ("cpu_contention", None, None)]
 
 
-@pytest.mark.parametrize(
-    ("sleep_s", "ending"), [(3.0, "little"), (2.0, "only 10% of the time")]
-)
+@pytest.mark.parametrize(("sleep_s", "ending"), [(3.0, "little"), (2.0, "only 10% of the time")])
 def test_a_summary_says_when_its_gain_was_trimmed(sleep_s, ending):
     job = OnADevice().line(1, sleep_s, **SLEEP)
     if sleep_s < 3:

@@ -63,7 +63,7 @@ def cannot_profile(run: Run, verdict: Verdict, reachable: list[int]) -> str | No
     if run.state != "running":
         return f"{run.name} is {run.state}, and only a running job can be profiled"
     if not reachable:
-        return f"{run.name} has no socket on this machine: run this command where the job runs"
+        return f"{run.name} has no socket on this machine: run this where the job runs"
     if stuck := verdict.standstill:
         return f"{run.name} is stuck, so there are no steps to profile. {summary(stuck, run)}"
     return None
