@@ -140,7 +140,7 @@ def test_with_uneven_batch_counts_the_rank_that_left_is_named(box, afterwards):
     box.start_python(script, prelude=TORCH_PRELUDE + FORKED_GROUP, GLOO_SOCKET_IFNAME="lo")
     found = wait_for(lambda: (f := box.wait_for_finding("hang"))["rank"] == 1 and f)
     said = "rank 1 is in barrier" if "barrier" in afterwards else "has not joined all_reduce"
-    assert said in found["summary"] and "as many batches" in found["advice"]
+    assert said in found["summary"] and "same number of batches" in found["advice"]
     assert found["line"] == box.line("# left")
     assert [stack["owner"].split(",")[0] for stack in found["stacks"]] == ["rank 1", "rank 0"]
 
