@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 import gpuwatch
 from reports.score import PERSISTENT, WORKERS
 
-OTHER_WAY = re.compile(r"Another way, about ([\d.]+)× faster: (.*)")
+OTHER_WAY = re.compile(r"Another fix, about ([\d.]+)× faster: (.*)")
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,13 @@ def at(box, step, marker, kind="line"):
     return max(found, key=lambda node: node.runs)
 
 
+def test_an_update_is_traced_as_one_through_a_schedulers_wrapper(box):
+    scheduled = "    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)\n    while not"
+    loss = "\n    loss = lambda: model(torch.ones(4)).sum()"
+    box.train(loss + UNTIL_TRACED.replace("    while not", scheduled))
+    assert [n.phase for n in traces(box)[0].nodes if n.kind == "update"] == ["optimizer"]
+
+
 def test_a_loop_over_rows_has_its_runs_its_operators_and_its_module(box):
     step = traced(
         box,

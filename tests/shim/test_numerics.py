@@ -41,7 +41,8 @@ for a, b in DataLoader(Rows(), 8, sampler=order, num_workers={workers}): train_o
 """
     found, words = found_in(box, script)
     assert (found["step"], found["module"]) == (25, "0" if field == "x" else None)
-    assert f"whose batch held {held}" in words and f"`{field}` had 1 of its" in words
+    assert f"whose batch held {held}" in words and f"values in `{field}` were" in words
+    assert " 1 of the " in words
     assert f"indices {box.stdout.strip()} of its Rows" in words
 
 
@@ -67,7 +68,10 @@ for step, (a, b) in enumerate(DataLoader(Rows(), 8), 1):
     found, words = found_in(box, script)
     assert (found["step"], found["module"]) == (25, None)
     assert "it began in the model or in the loss" in words and "indices 192 to 199" in words
-    assert f"{box.folder}/20.pt, from step 20. The 2 from step 30 on came after it." in words
+    assert (
+        f"{box.folder}/20.pt, from step 20. 2 checkpoints were saved after it, from step 30 on."
+        in words
+    )
 
 
 def test_a_nan_made_between_layers_names_the_first_that_was_given_it(box):

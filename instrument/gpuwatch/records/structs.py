@@ -289,6 +289,7 @@ class Site(Record, tag=15, frozen=True):
     without_torch: bool = False  # its innermost call is known to make no use of torch
     draws_indices: bool = False  # a loader's sampler is at work
     inside: tuple[LibraryCall, ...] = ()  # the telling calls under `call`, outermost first
+    written: str | None = None  # the call as the line spells it; `call` is the library's own name
 
 
 class SiteTime(Part, frozen=True):

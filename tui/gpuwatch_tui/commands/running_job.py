@@ -29,5 +29,7 @@ def running_job(wanted: str | None) -> Iterator[Follower]:
                 "`gpuwatch report` shows how it ended."
             )
         if not follower.reachable:
-            raise UsageError(f"{job.name} has no socket on this machine: ask on the job's own")
+            raise UsageError(
+                f"{job.name} has no socket on this machine: run this where the job runs"
+            )
         yield follower

@@ -39,7 +39,7 @@ class SiteTotal:
     def call(self) -> str | None:
         """The call that costs: the line's own, or the one inside the library that it sets going."""
         if not self.hands_over:
-            return self.site.call
+            return self.site.written or self.site.call
         parts = by_library_call([part for part in self.parts or [self] if part.hands_over])[0]
         # A loader's first call says more than its deepest: it is the dataset, or the collator.
         return (parts[0].site.inside[0] if self.site.role == "fetch" else deepest_call(parts)).name

@@ -42,7 +42,7 @@ def advice(holder: Holder, is_on_gpu: bool, is_validation: bool = False) -> str:
     if keeps_graphs(holder) and is_validation:
         return "Validate under torch.no_grad(), and keep numbers with .item()."
     if keeps_graphs(holder):
-        return "Keep .item() or .detach() of each, so that its graph is freed."
+        return "Call .item() or .detach() on each value before you keep it, to free its graph."
     if is_on_gpu:
-        return "Keep less of each, or keep it off the GPU with .detach().cpu()."
-    return "Keep less of each, or only the last few."
+        return "Store less in it, or move what you store off the GPU with .detach().cpu()."
+    return "Store less in it, or only the last few items."

@@ -26,7 +26,7 @@ _DOING: Final = {
 }
 _CARD: Final = "Of the card's {}, {} was in torch's cache, {} was outside torch, and {} was free."
 _LESS_MODEL: Final = (
-    "Shard it over GPUs with FSDP, train fewer of its weights, or use an optimizer with less state."
+    "Shard the model with FSDP, train fewer of its weights, or use an optimizer with less state."
 )
 
 
@@ -63,7 +63,7 @@ def _kept(death: OutOfMemory, share: float) -> Finding | None:
     is_usual = _has_fitted(death) and death.phase not in ("eval", "optimizer")
     if is_old or share < _MAIN_CAUSE or not is_usual:
         return None
-    summary = f": {units.size(grown)} more is alive between steps than at the start"
+    summary = f": {units.size(grown)} more is held between steps than at the start"
     return Finding(
         summary, "Look for tensors kept from step to step, in a list, a cache or a hook."
     )

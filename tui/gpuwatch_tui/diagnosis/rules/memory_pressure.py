@@ -5,7 +5,7 @@ from gpuwatch_tui.diagnosis.finding import Finding, Severity
 from gpuwatch_tui.diagnosis.rule import Case, rule
 
 _RETRIES = (
-    "Each time waits for the GPU, and the next may fail. Use a smaller batch, or set"
+    "That stalls the GPU, and the next time may fail. Use a smaller batch, or set"
     " PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
 )
 _SHAPES = "Limit the length of a sample, or fill each batch up to a number of tokens."

@@ -12,11 +12,11 @@ from gpuwatch_tui.model.window import Window
 _IN_ORDER: Final[tuple[Origin, ...]] = ("weights", "batch", "loss", "gradients")
 _ADVICE: Final[dict[Origin, str]] = {
     "weights": "Check how the model is initialised, and the checkpoint that it loads.",
-    "batch": "Mend or drop the bad samples, and resume from a checkpoint before that step.",
-    "loss": "Look for a log, a root or a division at 0, or for an overflow. If the loss rose first,"
-    " lower the learning rate.",
-    "gradients": "Look for a root or a norm at 0, whose slope is infinite. Clip the gradients, or"
-    " lower the learning rate.",
+    "batch": "Fix or drop the bad samples, and resume from a checkpoint before that step.",
+    "loss": "Look for log(0), a root of a negative, a division by 0 or an overflow. If the loss"
+    " rose first, lower the learning rate.",
+    "gradients": "Look for sqrt or norm of 0, where the gradient is infinite. Clip the gradients,"
+    " or lower the learning rate.",
 }
 _UNKNOWN: Final = "Check that batch, and run the step again under torch.autograd.detect_anomaly()."
 _WITH_A_SCALER: Final = "Find what overflows in fp16: run that part in fp32, or use bf16."
@@ -113,9 +113,9 @@ def _evidence(bad: NonFinite) -> Iterator[str]:
         yield f"It began {', or '.join(places[each] for each in bad.origins)}."
     elif bad.origins == ("batch",):
         if clue.variable is not None:
-            yield f"`{clue.variable}` had {clue.bad:,} of its {clue.among:,} values not finite."
+            yield f"{clue.bad:,} of the {clue.among:,} values in `{clue.variable}` were not finite."
         if clue.module is not None:
-            yield f"The first to be given them was {_named(clue.module)}."
+            yield f"They first went into {_named(clue.module)}."
     elif bad.origins == ("loss",):
         yield "The model's input was finite, so it began in the model or in the loss."
         if clue.after_module is not None:

@@ -69,7 +69,8 @@ def treatment_of(code: CodeType, torch_folder: str) -> Treatment:
         return Treatment.OPERATOR
     if file.startswith(torch_folder):
         inside = file.removeprefix(torch_folder)
-        if inside in _UPKEEP:
+        # A scheduler puts a wrapper of its own around the optimizer's step, which is no upkeep.
+        if inside in _UPKEEP and code.co_name != "wrapper":
             return Treatment.UPKEEP
         return _IN_TORCH.get((inside, code.co_name), Treatment.COUNT)
     is_standard = file.startswith(STANDARD_LIBRARY) and "-packages/" not in file
