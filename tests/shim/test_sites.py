@@ -3,11 +3,14 @@
 import sys
 import textwrap
 import threading
+from types import SimpleNamespace
 
 import pytest
 
+from gpuwatch.probes.guard import guarded
 from gpuwatch.sampling.stacks.capture import stack_of
 from gpuwatch.sampling.stacks.feeding import Relation, relation
+from gpuwatch.sampling.stacks.sites import locate
 
 LOOPS = {
     Relation.FEEDS: [
@@ -180,3 +183,11 @@ def test_a_library_is_one_however_it_is_installed_and_the_scripts_project_is_the
         PYTHONPATH="on_the_path:project/src:project/target",
     )
     assert result.stdout.strip() == str(list(is_library.values())), result.stderr
+
+
+def test_what_a_probe_calls_is_not_sampled_as_the_scripts_work():
+    def sample(*_):
+        return [locate(stack_of(threading.get_ident()))]
+
+    assert sample()[0].place.function == "sample"
+    assert guarded("a probe")(sample)(SimpleNamespace(off=())) == [None]

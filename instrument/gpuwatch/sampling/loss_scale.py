@@ -29,7 +29,8 @@ class LossScale:
         earlier, earlier_step, self.scale, self._step = self.scale, self._step, scale, step
         if earlier is None:
             return None
-        if scale < earlier or not scale:
+        has_fallen_to_zero = not scale and self._run is not None  # It can fall no further.
+        if scale < earlier or has_fallen_to_zero:
             self._run = _one_more(self._run, earlier_step, earlier, scale)
             if self.has_settled:
                 self._fall = _one_more(self._fall, earlier_step, earlier, scale)
