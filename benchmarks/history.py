@@ -57,7 +57,8 @@ def write_long_run(runs: Path, steps: int, size: int) -> None:
                 shutil.copyfileobj(body, journal)
 
 
-def write_old_runs(runs: Path, count: int) -> None:
+def write_old_runs(runs: Path, count: int, keeps_times: bool = True) -> None:
+    """Without `keeps_times`, the files look as new as those that `cp -r` makes."""
     job = Rank(0, 100_000_000)
     ticks = [frames.Frame(tick, tick, job.tick(tick, 5)) for tick in range(1, 121)]
     ticks.append(frames.Frame(121, 121, [job.progress(), structs.End("finished")]))
@@ -68,6 +69,10 @@ def write_old_runs(runs: Path, count: int) -> None:
         (runs / run_id).mkdir()
         first = frames.encode(frames.Frame(1, 1, records))
         paths.journal_path(runs, run_id, 0).write_bytes(first + body)
+        if keeps_times:
+            began_unix_s = time.time() - 3600 * (number + 1)
+            os.utime(paths.journal_path(runs, run_id, 0), (began_unix_s + job.t_ns / 1e9,) * 2)
+            os.utime(runs / run_id, (began_unix_s,) * 2)
 
 
 def command(runs: Path, label: str, *words: str) -> bytes:

@@ -24,10 +24,13 @@ import psutil
 TESTS = Path(__file__).resolve().parent.parent / "tests"
 sys.path.insert(0, str(TESTS))
 
+from history import write_old_runs  # noqa: E402
 from support.terminal import Terminal  # noqa: E402
 
 SIZE = (120, 40)
 WARM_UP_S = 5
+OURS = [sys.executable, "-m", "gpuwatch_tui"]
+WHOLE_FRAME = ("samples/s", "utilisation")
 JOB = """
 import random, signal, sys, time, gpuwatch
 signal.signal(signal.SIGINT, signal.default_int_handler)  # even if started in the background
@@ -59,10 +62,9 @@ class Cost(NamedTuple):
 
 
 def viewers() -> dict[str, Viewer]:
-    ours = [sys.executable, "-m", "gpuwatch_tui"]
     found = {
-        "gpuwatch": Viewer(ours, ("samples/s", "utilisation")),
-        "--low-bandwidth": Viewer([*ours, "--low-bandwidth"], ("samples/s", "utilisation")),
+        "gpuwatch": Viewer(OURS, WHOLE_FRAME),
+        "--low-bandwidth": Viewer([*OURS, "--low-bandwidth"], WHOLE_FRAME),
     }
     nvitop = shutil.which("nvitop", path=Path(sys.executable).parent) or shutil.which("nvitop")
     if nvitop is None:
@@ -100,6 +102,38 @@ def first_frame_s(viewer: Viewer, environment: dict[str, str]) -> float:
     began = time.monotonic()
     with opened(viewer, environment) as terminal:
         return terminal.last_read - began
+
+
+def first_frames_s(
+    cases: dict[str, tuple[Viewer, dict[str, str]]], starts: int
+) -> dict[str, float]:
+    """Takes the cases in turn, so that a busy spell slows them all alike."""
+    for case in cases.values():  # waits for the job, and compiles as pip would have
+        first_frame_s(*case)
+    rounds = [{name: first_frame_s(*case) for name, case in cases.items()} for _ in range(starts)]
+    return {name: statistics.median(each[name] for each in rounds) for name in cases}
+
+
+def among_old_runs(
+    folder: Path, count: int, environment: dict[str, str]
+) -> dict[str, tuple[Viewer, dict[str, str]]]:
+    """Each case waits for the right run. The newest of the old runs is number 0."""
+    ours, shown = OURS, WHOLE_FRAME
+    for name, runs in (("one", 1), ("old", count), ("copied", count), ("busy", count)):
+        (folder / name).mkdir()
+        write_old_runs(folder / name, runs, keeps_times=name != "copied")
+    newest, oldest = f"{0:010x}", f"{count - 1:010x}"
+    cases = {
+        "no job, 1 old run": (Viewer(ours, (*shown, newest)), "one"),
+        f"no job, {count:,} old runs": (Viewer(ours, (*shown, newest)), "old"),
+        "  whose file times are lost": (Viewer(ours, (*shown, newest)), "copied"),
+        "  one chosen by its id": (Viewer([*ours, oldest], (*shown, oldest)), "old"),
+        f"a job, {count:,} old runs": (Viewer(ours, (*shown, "running")), "busy"),
+    }
+    return {
+        label: (viewer, environment | {"GPUWATCH_DIR": str(folder / name)})
+        for label, (viewer, name) in cases.items()
+    }
 
 
 def steady_cost(viewer: Viewer, environment: dict[str, str], seconds: float) -> Cost:
@@ -148,9 +182,10 @@ def print_table(starts: dict[str, float], costs: dict[str, Cost], step_ends: lis
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=90, help="of steady watching")
+    parser.add_argument("--seconds", type=float, default=90, help="of steady watching, or 0")
     parser.add_argument("--starts", type=int, default=7, help="first frames to take a median of")
     parser.add_argument("--gpus", type=int, default=8, help="up to 64")
+    parser.add_argument("--old-runs", type=int, default=1000)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as threads:
         folder, contenders = Path(name), viewers()
@@ -162,8 +197,14 @@ def main() -> None:
         environment["PYTHONPYCACHEPREFIX"] = f"{name}/bytecode"
         environment |= {"TERM": "xterm-256color", "LC_ALL": "C.UTF-8", "LD_LIBRARY_PATH": name}
         environment |= {"GPUWATCH_DIR": f"{name}/runs", "NVML_STANDIN_STATE": str(state)}
-        job = subprocess.Popen(
-            [sys.executable, "-c", JOB, step_ends], env=environment, stderr=subprocess.DEVNULL
+        cases = {name: (viewer, environment) for name, viewer in contenders.items()}
+        cases |= among_old_runs(folder, arguments.old_runs, environment)
+        job, other_job = (
+            subprocess.Popen([sys.executable, "-c", JOB, ends], env=env, stderr=subprocess.DEVNULL)
+            for ends, env in (
+                (step_ends, environment),
+                (os.devnull, environment | {"GPUWATCH_DIR": f"{name}/busy"}),
+            )
         )
 
         def keep_changing() -> None:
@@ -173,23 +214,24 @@ def main() -> None:
 
         try:
             threads.submit(keep_changing)
-            for viewer in contenders.values():  # waits for the job, and compiles as pip would have
-                first_frame_s(viewer, environment)
-            rounds = [
-                {name: first_frame_s(viewer, environment) for name, viewer in contenders.items()}
-                for _ in range(arguments.starts)
-            ]
+            starts = first_frames_s(cases, arguments.starts)
             running = {
                 name: threads.submit(steady_cost, viewer, environment, arguments.seconds)
                 for name, viewer in contenders.items()
+                if arguments.seconds
             }
             costs = {name: future.result() for name, future in running.items()}
         finally:
-            job.send_signal(signal.SIGINT)
-            job.wait()
-        starts = {name: statistics.median(each[name] for each in rounds) for name in contenders}
+            for each in (job, other_job):
+                each.send_signal(signal.SIGINT)
+                each.wait()
         print(f"{arguments.gpus} GPUs and a job, {arguments.seconds:g} s, each at its own defaults")
-        print_table(starts, costs, list(map(float, step_ends.read_text().split())))
+        if costs:
+            print_table(starts, costs, list(map(float, step_ends.read_text().split())))
+        print("first frame, s")
+        for label, seconds in starts.items():
+            ratio = f"{seconds / starts['nvitop']:7.2f}×" if "nvitop" in starts else ""
+            print(f"  {label:29}{seconds:5.2f}{ratio}")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from gpuwatch.records.requests import Request
 from gpuwatch_tui import units
+from gpuwatch_tui.model.brief import Brief, Describe
 from gpuwatch_tui.model.machine import Machine
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.sources.journal.catalog import Entry
@@ -64,6 +65,20 @@ class Source(ABC):
     @abstractmethod
     def entries(self) -> list[Entry]:
         """Lists the runs, newest first."""
+
+    def first_entries(self, with_ended: bool) -> list[Entry]:
+        """Lists at least the runs that a view could open on, without waiting for the rest."""
+        return self.entries()
+
+    @property
+    @abstractmethod
+    def is_list_partial(self) -> bool:
+        """Whether the last list held only the first entries."""
+
+    @abstractmethod
+    def brief(self, entry: Entry, describe: Describe) -> Brief | None:
+        """Reads a run and has it described, on the host that keeps it, and without `lock`.
+        Returns None if that host does not answer."""
 
     @abstractmethod
     def find(self, wanted: str) -> Path:

@@ -61,6 +61,7 @@ class Navigation:
             self._shown.move(by)
         elif not self._timeframe.press(name):
             self._command(name)
+        self._leave_if_done()
 
     def turn_wheel(self, direction: int) -> None:
         if self._shown.movement is Movement.ZOOM:
@@ -74,23 +75,32 @@ class Navigation:
         if taker := next((page for page in self._pages if kind in page.clicks), None):
             for page in self._pages:
                 page.cancel()
-            self._shown = taker
+            self._turn_to(taker)
             taker.click(kind, which)
+            self._leave_if_done()
         elif kind:
             self.press(kind)
+
+    def _turn_to(self, page: Page) -> None:
+        if page is not self._shown:
+            self._shown.close()
+        self._shown = page
+
+    def _leave_if_done(self) -> None:
+        if self._shown.is_done:
+            self._shown.is_done = False
+            self._turn_to(self._home)
 
     def _command(self, key: str) -> None:
         if key == "q":
             self.has_quit = True
         elif key == "escape":
-            self._shown = self._home
-        elif key in ("tab", "shift+tab"):
-            self.watcher.switch(1 if key == "tab" else -1)
+            self._turn_to(self._home)
         elif key == "i":
             longer = (each for each in self._intervals_s if each > self.watcher.interval_s)
             self.watcher.interval_s, self._shows_interval = next(longer, self._intervals_s[0]), True
         elif opened := next((page for page in self._pages if page.open(key, self._shown)), None):
-            self._shown = self._home if opened is self._shown and not opened.is_tab else opened
+            self._turn_to(self._home if opened is self._shown and not opened.is_tab else opened)
         else:
             self._shown.press(key)
 

@@ -15,13 +15,14 @@ from gpuwatch.records.structs import End, Progress, RunState, Start, Steps
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.updates import RankNews
-from gpuwatch_tui.sources.journal import folders
+from gpuwatch_tui.sources.journal import folders, newest
 from gpuwatch_tui.sources.journal.sampling import Depth
 from gpuwatch_tui.sources.live.follower import load
 from gpuwatch_tui.sources.live.job_socket import runs_with_sockets
 from gpuwatch_tui.sources.live.liveness import check_liveness
 
 _RANKS_SAMPLED: Final = 8
+_FEW_RUNS: Final = 16  # Reading this many delays no first frame.
 _LONG_OVER_S: Final = 3600.0
 _RECHECK_S: Final = 30.0
 _MOST_JUST_ENDED: Final = 100  # a sweep may end thousands within the hour
@@ -57,6 +58,7 @@ class Catalog:
         self.runs = runs or paths.runs_folder()
         self.unreadable: dict[Path, str] = {}
         self.parents: list[Entry] = []  # left out of the entries, since they only spawned a run
+        self.is_partial = False  # The last list held only the first entries.
         self._seen: dict[str, _KnownRun] = {}
         self._settled: dict[str, Entry] = {}  # not looked at until the next recheck
         self._rechecked = -math.inf
@@ -64,7 +66,6 @@ class Catalog:
     def entries(self) -> list[Entry]:
         """Lists the runs, newest first."""
         sockets = runs_with_sockets(self.runs)
-        by_id: dict[str, Entry] = {}
         names = sorted(sockets.union(folders.listing(self.runs)))
         # A view lists each second, and there may be thousands that are over.
         if is_recheck := time.monotonic() - self._rechecked >= _RECHECK_S:
@@ -72,13 +73,28 @@ class Catalog:
             self._settled = {}
         for name in sockets:
             self._settled.pop(name, None)
+        entries, self.is_partial = self._entries_of(names, sockets), False
+        if is_recheck:
+            self._rechecked, self._settled = time.monotonic(), self._unlikely_to_change(sockets)
+        return entries
+
+    def first_entries(self, with_ended: bool = True) -> list[Entry]:
+        """Lists the jobs that run on this machine or, if there are none, the newest runs."""
+        names, sockets = folders.listing(self.runs), runs_with_sockets(self.runs)
+        if len(names) <= _FEW_RUNS:
+            return self.entries()
+        entries, self.is_partial = self._entries_of(sorted(sockets), sockets), True
+        if with_ended and all(entry.state != "running" for entry in entries):
+            return self._entries_of(sorted(sockets | newest.among(self.runs, names)), sockets)
+        return entries
+
+    def _entries_of(self, names: list[str], sockets: set[str]) -> list[Entry]:
+        by_id: dict[str, Entry] = {}
         for name in names:
             entry = self._settled.get(name) or self._entry(name, name in sockets)
             # Copies of one run from several nodes each read as the whole of it.
             if entry is not None and (entry.id not in by_id or name == entry.id):
                 by_id[entry.id] = entry
-        if is_recheck:
-            self._rechecked, self._settled = time.monotonic(), self._unlikely_to_change(sockets)
         entries = sorted(by_id.values(), key=lambda entry: -entry.started_unix_s)
         replaced = {name for e in entries for name in e.aliases if e.steps or len(e.pids) > 1}
         self.parents = [entry for entry in entries if entry.id in replaced and not entry.steps]
@@ -150,6 +166,10 @@ class Catalog:
         """Finds a run by its name, the start of its id or its folder, or else the newest."""
         if wanted and os.sep in wanted and folders.journals_of(folder := _as_folder(wanted)):
             return folder
+        # A whole id needs no search, unless it is that of a parent, which takes no steps.
+        own = self.summary(self.runs / wanted) if wanted and folders.is_an_id(wanted) else None
+        if own is not None and own.id == wanted and own.steps:
+            return own.folder
         entries = self.entries()
         if not wanted:
             if entries:

@@ -78,7 +78,7 @@ def from_other_nodes(folder: Path, own: Journals) -> Journals:
     parts = list(_runs_in(_beneath(folder)))
     if start is not None:
         # Folders that gpuwatch has named are other runs, and there may be thousands.
-        names = [n for n in listing(folder.parent) if n == start.run_id or not _is_an_id(n)]
+        names = [n for n in listing(folder.parent) if n == start.run_id or not is_an_id(n)]
         parts += _runs_in(folder.parent / name for name in names)
     elif parts:
         start = max((found for found, _ in parts), key=lambda found: found.unix_s)
@@ -111,7 +111,7 @@ def successor(folder: Path) -> Path | None:
     return folder.parent / max(found)[1] if found else None
 
 
-def _is_an_id(name: str) -> bool:
+def is_an_id(name: str) -> bool:
     return len(name) == 10 and not name.strip("0123456789abcdef")
 
 

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from gpuwatch_tui.model.brief import Brief, Describe
 from gpuwatch_tui.model.run import Run
+from gpuwatch_tui.sources.briefs import read_brief
 from gpuwatch_tui.sources.journal.catalog import Catalog, Entry
 from gpuwatch_tui.sources.journal.sampling import DETAIL, OUTLINE
 from gpuwatch_tui.sources.live.follower import Follower, load
@@ -27,6 +29,16 @@ class ThisMachine(Source):
 
     def entries(self) -> list[Entry]:
         return self._catalog.entries()
+
+    def first_entries(self, with_ended: bool) -> list[Entry]:
+        return self._catalog.first_entries(with_ended)
+
+    @property
+    def is_list_partial(self) -> bool:
+        return self._catalog.is_partial
+
+    def brief(self, entry: Entry, describe: Describe) -> Brief:
+        return read_brief(entry.folder, entry.state == "running", describe)
 
     def find(self, wanted: str) -> Path:
         if self._catalog.summary(folder := self._catalog.find(wanted)) is None:

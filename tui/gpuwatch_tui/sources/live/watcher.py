@@ -1,15 +1,16 @@
 """Follows the machine and the chosen run on background threads, whatever the screen is doing."""
 
 import contextlib
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpuwatch.records.requests import Request
 from gpuwatch_tui.diagnosis.verdict import Verdict, judge_now
+from gpuwatch_tui.model.brief import Brief, Describe
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.sources.journal.catalog import Entry
 from gpuwatch_tui.sources.live.local import LocalSampler
@@ -17,7 +18,6 @@ from gpuwatch_tui.sources.outline_first import OutlineFirst
 from gpuwatch_tui.sources.source import Following, Source
 
 PERIOD_S = 1.0
-_MOST_ENDED_RUNS = 5
 _LISTING_PERIOD_S = 2.5
 _BEAT_S = 0.5  # between a job's heartbeats
 _AFTER_BEAT_S = 0.08
@@ -46,6 +46,8 @@ class Watcher:
         self.badges: dict[str, tuple[str, bool]] = {}  # a header's texts, and which are trouble
         self._requests: deque[tuple[Path | None, Request]] = deque()
         self._run: Run | None = None
+        self._listed: float | None = None
+        self._is_list_partial = False
         self._reported = 0.0
         self._judged = 0.0
         self._had_ended = False  # when the verdict was made
@@ -73,21 +75,27 @@ class Watcher:
         self._stopped.set()
         self._wake.set()
 
-    def choices(self) -> list[Path | None]:
-        """Lists the running jobs, the latest ended, the hosts, and None for the machine alone."""
-        running = [entry.folder for entry in self.entries if entry.state == "running"]
-        ended = (entry.folder for entry in self.entries if entry.state != "running")
-        folders = [*running, *islice(ended, _MOST_ENDED_RUNS)]
-        if self.folder is not None and self.folder not in (*folders, *self._source.machine_turns):
-            folders.append(self.folder)
-        return [*folders, *self._source.machine_turns, None]
+    @property
+    def machines(self) -> Sequence[Path | None]:
+        """What stands for each machine with no job, in place of a run's folder."""
+        return self._source.machine_turns or [None]
 
-    def switch(self, by: int) -> None:
-        turns = self.choices()[:-1] if self._source.machine_turns else self.choices()
-        at = turns.index(self.folder) if self.folder in turns else -1
-        self.folder = turns[(at + by) % len(turns)]
-        self.is_pinned, self.only_pid = True, None
+    @property
+    def has_choices(self) -> bool:
+        """Whether there is anything to show but what is on show."""
+        return bool(self.entries or self.folder)
+
+    def host_name(self, folder: Path | None) -> str:
+        return self._source.host_of(folder).name
+
+    def show(self, folder: Path | None) -> None:
+        """Turns to a run, or to one of `machines`, and stays there."""
+        self.is_pinned, self.only_pid, self.folder = True, None, folder
         self._wake.set()
+
+    def brief(self, entry: Entry, describe: Describe) -> Brief | None:
+        """Reads and judges another run. It blocks, and must be called without the lock."""
+        return self._source.brief(entry, describe)
 
     def now_ns(self) -> int:
         """Returns the present on the clock of `machine`."""
@@ -130,15 +138,10 @@ class Watcher:
                     self.on_change()
 
     def _follow_runs(self) -> None:
-        listed = 0.0
         while not self._stopped.is_set():
             began = time.monotonic()
             self._wake.clear()
-            # While the job on show runs, no other will take its place, so the list can wait.
-            if began - listed > _LISTING_PERIOD_S or not self._shows_a_running_job():
-                self.entries, listed = self._source.entries(), began
-            if not self.is_pinned:
-                self.folder = self._most_relevant() or next(iter(self._source.machine_turns), None)
+            self._list_runs()
             self._poll()
             self._reported = time.monotonic()
             self.on_change()
@@ -146,6 +149,21 @@ class Watcher:
             self._wake.wait(max(0.1, due - time.monotonic()))
         if self._follower is not None:
             self._follower.close()
+
+    def _list_runs(self) -> None:
+        """Brings the list up to date, and chooses from it unless the user has."""
+        source, was_partial = self._source, self._is_list_partial
+        had_running = any(entry.state == "running" for entry in self.entries)
+        if self._listed is None:  # The first frame does not wait for thousands of old runs.
+            self.entries, self._listed = source.first_entries(not self.is_pinned), -math.inf
+        # While the job on show runs, no other will take its place, so the list can wait.
+        elif time.monotonic() - self._listed > _LISTING_PERIOD_S or not self._shows_a_running_job():
+            self.entries, self._listed = source.entries(), time.monotonic()
+        self._is_list_partial = source.is_list_partial
+        # The whole list may hold a better choice than the run that its first part gave.
+        folder = self._most_relevant(None if was_partial and not had_running else self.folder)
+        if not self.is_pinned:
+            self.folder = folder or self.machines[0]
 
     def _shows_a_running_job(self) -> bool:
         with self.lock:
@@ -162,17 +180,17 @@ class Watcher:
         is_here = start.process.boot == self.machine.boot
         return age_s - _AFTER_BEAT_S if is_here and 0 <= age_s <= _BEAT_S + _AFTER_BEAT_S else 0.0
 
-    def _most_relevant(self) -> Path | None:
+    def _most_relevant(self, on_show: Path | None) -> Path | None:
         entries = [e for e in self.entries if self.only_pid is None or self.only_pid in e.pids]
         running = [entry.folder for entry in entries if entry.state == "running"]
-        if self.folder in running:
-            return self.folder
+        if on_show in running:
+            return on_show
         if running:
             # Show how the job on screen ended, until a job starts after it.
-            shown = next((entry for entry in entries if entry.folder == self.folder), None)
+            shown = next((entry for entry in entries if entry.folder == on_show), None)
             newest = next(entry for entry in entries if entry.state == "running")
             ended_unix_s = shown.started_unix_s + shown.wall_s if shown else 0
-            return running[0] if newest.started_unix_s >= ended_unix_s else self.folder
+            return running[0] if newest.started_unix_s >= ended_unix_s else on_show
         return entries[0].folder if entries else None
 
     def _poll(self) -> None:

@@ -8,6 +8,7 @@ from typing import Final
 from urllib.parse import quote
 
 from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.model.brief import Brief, Describe
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.sources.journal.catalog import Entry
 from gpuwatch_tui.sources.source import Following, Host, Source
@@ -39,6 +40,7 @@ class Fleet(Source):
         self._paths_there: dict[Path, bytes] = {}
         self.machine_turns = [self.place(host) for host in self.hosts if len(self.hosts) > 1]
         self._chosen: dict[str, SshHost] = {}  # by run id
+        self._is_list_partial = True
 
     def connect(self) -> None:
         for host in self.hosts:  # in turn, since each may prompt
@@ -98,6 +100,7 @@ class Fleet(Source):
     def entries(self) -> list[Entry]:
         """Lists the runs, newest first. Hosts that share a run folder list the same runs. Each is
         taken from the host where it runs, if we can, since only there can it be asked anything."""
+        self._is_list_partial = not all(host.has_listed for host in self.hosts)
         offers: dict[str, list[tuple[SshHost, Listed]]] = {}
         for host in self.hosts:
             for run in host.listed.values():
@@ -105,6 +108,14 @@ class Fleet(Source):
         best = [max(each, key=self._merit) for each in offers.values()]
         self._chosen = {run.id: host for host, run in best}
         return sorted((self._entry(*offer) for offer in best), key=lambda e: -e.started_unix_s)
+
+    @property
+    def is_list_partial(self) -> bool:
+        return self._is_list_partial
+
+    def brief(self, entry: Entry, describe: Describe) -> Brief | None:
+        there = self._paths_there[entry.folder]
+        return self.host_of(entry.folder).brief(there, entry.state == "running")
 
     def _merit(self, offer: tuple[SshHost, Listed]) -> tuple[bool, bool]:
         host, run = offer

@@ -1,5 +1,6 @@
 """What the viewer knows of one host, kept across any number of connections."""
 
+import contextlib
 import itertools
 import queue
 import threading
@@ -11,6 +12,7 @@ from typing import Final
 from gpuwatch.records.frames import NewerFormatError
 from gpuwatch.system import unsleeping_ns
 from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.model.brief import Brief
 from gpuwatch_tui.model.machine import Machine, Owner
 from gpuwatch_tui.sources.source import Delay
 from gpuwatch_tui.sources.ssh import messages
@@ -45,6 +47,7 @@ class SshHost:
         self._numbers = itertools.count()
         self._held: messages.Ask | None = None
         self._found: queue.SimpleQueue[Found] = queue.SimpleQueue()
+        self._judged: queue.SimpleQueue[messages.Judged] = queue.SimpleQueue()
         self._offset_ns = 0
         self._offset_taken_ns: int | None = None
         self._closed = threading.Event()
@@ -87,6 +90,17 @@ class SshHost:
                 self.check()
                 if self._link is not link:
                     return self.find(wanted)
+
+    def brief(self, there: bytes, is_running: bool) -> Brief | None:
+        """Waits for the host to judge a run. Returns None if the link is down, or drops."""
+        link = self._link
+        if self.trouble is None:
+            self._send(messages.Judge(there, is_running))
+            while self._link is link and self.trouble is None and not self._closed.is_set():
+                with contextlib.suppress(queue.Empty):
+                    if (answer := self._judged.get(timeout=0.1)).folder == there:
+                        return answer.brief
+        return None
 
     def follow(self, folder: Path, there: bytes, onward: bool, outline: bool) -> Mirror:
         wanted = messages.Subscribe(next(self._numbers), there, onward, {}, outline)
@@ -171,6 +185,8 @@ class SshHost:
         """Takes a message, and says whether the screen should be drawn at once."""
         if isinstance(message, Found):
             self._found.put(message)
+        elif isinstance(message, messages.Judged):
+            self._judged.put(message)
         elif isinstance(message, messages.Readings):
             is_first = self.read_ns is None or self.trouble is not None
             self._take_readings(message)
@@ -179,7 +195,9 @@ class SshHost:
             listed.update({run.folder: run for run in message.changed})
             for folder in message.gone:
                 listed.pop(folder, None)
-            is_first, self.listed, self.has_listed = not self.has_listed, dict(listed), True
+            is_first = not self.has_listed
+            if is_first or not message.is_partial:  # After a lost link, the old list is fuller.
+                self.listed, self.has_listed = dict(listed), not message.is_partial
             return is_first
         elif (mirror := self._mirrors.get(message.number)) is not None:
             if isinstance(message, messages.Unreadable):

@@ -16,10 +16,11 @@ from gpuwatch.records.base import Record
 from gpuwatch.records.frames import MAX_PAYLOAD_BYTES
 from gpuwatch.records.profiles import Capture
 from gpuwatch.records.structs import GpuSample, HostSample, RunState
+from gpuwatch_tui.model.brief import Brief
 from gpuwatch_tui.model.process import Process
 from gpuwatch_tui.model.updates import Liveness
 
-VERSION: Final = 1
+VERSION: Final = 2
 # It must keep this shape in every version. No login script prints a NUL.
 GREETING: Final = f"\0gpuwatch stream {VERSION} {gpuwatch.__version__}\n".encode()
 ANY_GREETING: Final = re.compile(rb"\0gpuwatch stream (\d{1,9}) ([!-~]{1,64})\n")
@@ -65,6 +66,13 @@ class Ask(Record, tag=5, frozen=True):
     request: bytes
 
 
+class Judge(Record, tag=6, frozen=True):
+    """Asks for a run in one line. The host judges it, so its history need not cross the link."""
+
+    folder: bytes
+    is_running: bool
+
+
 class Readings(Record, tag=16, frozen=True):
     t_ns: int
     name: str
@@ -92,6 +100,7 @@ class RunsChanged(Record, tag=17, frozen=True):
 
     changed: list[Listed]
     gone: list[bytes]
+    is_partial: bool = False  # It holds only the runs that a view could open on.
 
 
 class Found(Record, tag=18, frozen=True):
@@ -147,9 +156,14 @@ class Afresh(Record, tag=24, frozen=True):
     number: int
 
 
-ToHost = Ping | Find | Subscribe | Unsubscribe | Ask
+class Judged(Record, tag=25, frozen=True):
+    folder: bytes
+    brief: Brief
+
+
+ToHost = Ping | Find | Subscribe | Unsubscribe | Ask | Judge
 OfARun = Recorded | Polled | Summarised | Left | Afresh
-ToViewer = Readings | RunsChanged | Found | Unreadable | OfARun
+ToViewer = Readings | RunsChanged | Found | Judged | Unreadable | OfARun
 T = TypeVar("T")
 
 

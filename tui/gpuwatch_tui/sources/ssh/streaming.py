@@ -9,11 +9,14 @@ import time
 import traceback
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import BinaryIO, Final
 
 from gpuwatch.records.requests import decode_request
 from gpuwatch.records.structs import clean_text
 from gpuwatch_tui.errors import UsageError
+from gpuwatch_tui.model.brief import Describe
+from gpuwatch_tui.sources.briefs import read_brief
 from gpuwatch_tui.sources.journal.catalog import Catalog, Entry
 from gpuwatch_tui.sources.live.job_socket import runs_with_sockets
 from gpuwatch_tui.sources.live.this_machine import ThisMachine
@@ -33,7 +36,8 @@ _MOST_SUBSCRIPTIONS: Final = 128
 
 
 class Streamer:
-    def __init__(self, output: BinaryIO) -> None:
+    def __init__(self, output: BinaryIO, describe: Describe) -> None:
+        self._describe = describe
         self._output = output
         self._writing = threading.Lock()
         self._window = SendWindow()
@@ -42,6 +46,7 @@ class Streamer:
         self._listed: dict[bytes, Listed] = {}
         self._forwarders: dict[int, Forwarder] = {}
         self._requests: queue.Queue[Find | Ask] = queue.Queue(64)
+        self._to_judge: queue.Queue[messages.Judge] = queue.Queue(64)
         self._wake = threading.Event()
         self._polling: set[int] = set()
         self._next_listing = self._next_poll = 0.0
@@ -51,7 +56,7 @@ class Streamer:
         that blocks can keep it from noticing."""
         self._output.write(messages.GREETING)
         self._output.flush()
-        for work in (self._send_readings, self._send_runs):
+        for work in (self._send_readings, self._send_runs, self._send_briefs):
             threading.Thread(target=_or_exit, args=(work,), daemon=True).start()
         parser, pipe = messages.parser_on_host(), PipeReader(from_viewer)
         while data := pipe.read(PATIENCE_S):
@@ -67,6 +72,9 @@ class Streamer:
                 unwanted.is_wanted = False
             case Find() | Ask() if not self._requests.full():
                 self._requests.put(message)
+            case messages.Judge() if not self._to_judge.full():
+                self._to_judge.put(message)
+                return
             case messages.Ping(int(received_bytes)):
                 self._window.note_receipt(received_bytes)
                 return
@@ -102,6 +110,12 @@ class Streamer:
                 )
             )
             time.sleep(PERIOD_S)
+
+    def _send_briefs(self) -> None:
+        while True:
+            wanted = self._to_judge.get()
+            brief = read_brief(Path(os.fsdecode(wanted.folder)), wanted.is_running, self._describe)
+            self._send(messages.Judged(wanted.folder, brief))
 
     def _send_runs(self) -> None:
         while True:
@@ -168,7 +182,9 @@ class Streamer:
             self._forwarders.pop(number).close()
 
     def _send_listing(self) -> None:
-        entries, here = self._catalog.entries(), runs_with_sockets(self._catalog.runs)
+        catalog, is_first = self._catalog, not self._next_listing
+        entries = catalog.first_entries() if is_first else catalog.entries()
+        here, is_partial = runs_with_sockets(catalog.runs), catalog.is_partial
         ended = [entry for entry in entries if entry.state != "running"]
         ended.sort(key=lambda entry: entry.started_unix_s + entry.wall_s)
         listed = {
@@ -176,7 +192,8 @@ class Streamer:
             for entry in (*(e for e in entries if e.state == "running"), *ended[-_MOST_ENDED_RUNS:])
         }
         changed = [run for folder, run in listed.items() if run != self._listed.get(folder)]
-        self._send(messages.RunsChanged(changed, list(self._listed.keys() - listed.keys())))
+        gone = list(self._listed.keys() - listed.keys())
+        self._send(messages.RunsChanged(changed, gone, is_partial))
         self._listed = listed
 
     def _find(self, wanted: str) -> Found:

@@ -11,5 +11,6 @@ PAGES = [
     "model:ModelPage",
     "metrics:MetricsPage",
     "findings:FindingsPage",
+    "runs:RunsPage",
     "help:HelpPage",
 ]

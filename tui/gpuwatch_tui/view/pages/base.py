@@ -36,6 +36,7 @@ class Page:
     help_sections: ClassVar[dict[str, Terms]] = {}  # what its figures mean, under headings
     is_always_offered = False  # Its key stands beside `q` in the footer.
     shows_usage = False  # Processes' CPU and memory are read only while such a page is shown.
+    is_done = False  # A page sets this to have the view go back to the first page.
 
     def __init__(self, watcher: Watcher, pages: Sequence["Page"]) -> None:
         self.watcher, self.pages = watcher, pages
@@ -84,6 +85,9 @@ class Page:
 
     def move(self, by: int) -> None:
         self.position = max(0, self.position + by)
+
+    def close(self) -> None:
+        """Stops its work in the background, since another page has taken its place."""
 
     def cancel(self) -> None:
         """Drops a question or a prompt, since the user has clicked on something else."""
