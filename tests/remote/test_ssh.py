@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -56,13 +57,21 @@ def test_a_run_in_a_folder_that_hosts_share_is_shown_once_from_where_it_runs(box
     assert wait_for(names) == {"a": [], "b": ["shared"]}
 
 
-def test_tab_goes_through_every_hosts_jobs_and_a_lost_link_shows_age_not_death(box, driver):
-    Recording("old-one").train(5).finish().save(box.folder / "a/runs")
+def test_tab_lists_every_hosts_jobs_and_a_lost_link_shows_age_not_death(box, driver):
+    Recording("old-one").train(50, data=60).finish().save(box.folder / "a/runs")
     job = job_on(box, "b", "live-one", 20)
     terminal = box.terminal("--ssh", "a", "--ssh", "b")
-    terminal.wait_for("live-one", "step 20", "on b", " 1/4 ")
-    for shown in (("old-one", "on a"), ("No job", "on a"), ("No job", "on b"), ("live-one",)):
-        terminal.press("\t")
+    terminal.wait_for("live-one", "step 20", "on b")
+    terminal.press("\t")
+    wait_for(lambda: re.search(r"old-one +a +finished .*/s +Waiting for", terminal.read()))
+    terminal.press("\t")
+    for keys, shown in (
+        ("G", ("old-one", "on a", "step 50")),
+        ("gj", ("No job", "on a")),
+        ("j", ("No job", "on b")),
+        ("g", ("live-one", "step 20")),
+    ):
+        terminal.press(f"\t{keys}\r")
         terminal.wait_for(*shown)
 
     (box.folder / "b/down").touch()

@@ -26,12 +26,12 @@ def test_a_viewer_started_first_says_how_finds_each_job_and_sees_one_end(box):
     more(job, 40)
     terminal.wait_for("first", "step 40", "samples/s")
     more(box.start_python(JOB, "second.py"), 22)
-    terminal.wait_for("first", " 2/2 ")  # and not "CPU 1.2/2 cores"
-    terminal.press("\t")
+    terminal.wait_for("first", "+1 running")
+    terminal.press("\tG\r")
     terminal.wait_for("No job")
-    terminal.press("\t")
-    terminal.wait_for("second", "step 22", " 1/2 ")
-    terminal.press("\t")
+    terminal.press("\tg\r")
+    terminal.wait_for("second", "step 22", "+1 running")
+    terminal.press("\tj\r")
     job.communicate()
     terminal.wait_for("first", "finished", "Waiting for data")
 

@@ -4,6 +4,7 @@ import os
 import sys
 
 from gpuwatch import system
+from gpuwatch_tui import importing
 from gpuwatch_tui.commands import table
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs.printing import discard_output, tell
@@ -21,7 +22,9 @@ def main(words: list[str] | None = None) -> int:
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     try:
-        arguments = table.parser_for(first).parse_args(words if is_view else words[1:])
+        with importing.without_collections():
+            parser = table.parser_for(first)
+        arguments = parser.parse_args(words if is_view else words[1:])
         _check_system(first)
         return int(table.load(first).run(arguments))
     except KeyboardInterrupt:

@@ -1,7 +1,6 @@
 """`gpuwatch [RUN]`: the live view, or what stands in for it."""
 
 import contextlib
-import gc
 import importlib
 import os
 import sys
@@ -11,6 +10,7 @@ from collections.abc import Callable
 
 import gpuwatch
 from gpuwatch import system
+from gpuwatch_tui import importing
 from gpuwatch_tui.commands import display, options
 from gpuwatch_tui.errors import UsageError
 from gpuwatch_tui.outputs.printing import print_lines, tell, unbroken
@@ -20,7 +20,7 @@ from gpuwatch_tui.sources.live.watcher import PERIOD_S, Watcher
 from gpuwatch_tui.sources.source import Source
 from gpuwatch_tui.trackers.live import LiveUploads
 
-_VIEW = "gpuwatch_tui.view.terminal"
+_VIEW = "gpuwatch_tui.view.app"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -123,13 +123,11 @@ def show(
     on_hang_up: Callable[[], None] = lambda: None,
 ) -> int:
     watcher.machine.chosen, watcher.interval_s = shown.gpus, shown.interval_s or PERIOD_S
-    watcher.start()  # first, so that the run loads while Textual does
+    watcher.start()  # first, so that the run loads while the pages do
     try:
-        gc.disable()  # imports make no garbage, and searching them for it slows the first frame
-        from gpuwatch_tui.view import terminal
+        with importing.without_collections():
+            from gpuwatch_tui.view import terminal
 
-        gc.freeze()
-        gc.enable()
         code = terminal.show(watcher, waiting_for, on_hang_up, shown.low_bandwidth)
     finally:
         watcher.stop()

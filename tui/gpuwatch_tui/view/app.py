@@ -1,5 +1,6 @@
 """The Textual application: it passes keys and clicks to the pages, and draws them in time."""
 
+import asyncio
 import shutil
 
 from textual import events
@@ -9,8 +10,10 @@ from textual.message import Message
 
 from gpuwatch_tui.view import textual_internals
 from gpuwatch_tui.view.canvas import Canvas
+from gpuwatch_tui.view.components.appearance import Appearance
 from gpuwatch_tui.view.navigation import Navigation
 from gpuwatch_tui.view.pacing import Pacer
+from gpuwatch_tui.view.render.text import Line
 
 _LEFT_BUTTON = 1
 
@@ -23,10 +26,10 @@ class Viewer(App[None]):
     ENABLE_COMMAND_PALETTE = False
     CSS = "Screen { overflow: hidden; background: ansi_default; } Canvas { height: 100%; }"
 
-    def __init__(self, navigation: Navigation, pacer: Pacer, unicode: bool) -> None:
+    def __init__(self, navigation: Navigation, pacer: Pacer, canvas: Canvas) -> None:
         # If this is set any later, NO_COLOR gets 24-bit greys.
         super().__init__(ansi_color=True)
-        self.canvas = Canvas(unicode)
+        self.canvas = canvas
         self._navigation = navigation
         self._pacer = pacer
 
@@ -34,6 +37,8 @@ class Viewer(App[None]):
         yield self.canvas
 
     def on_mount(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._navigation.on_quit = lambda: loop.is_closed() or loop.call_soon_threadsafe(self.exit)
         self._navigation.watcher.on_change = lambda: self.post_message(Changed())
         self.call_after_refresh(self._redraw)
 
@@ -71,6 +76,17 @@ class Viewer(App[None]):
             changes = self.canvas.show(lines)
             textual_internals.write(self, changes)
             self._pacer.drew(len(changes.encode()), self._navigation.watcher.interval_s)
+        else:  # A key has come before the layout, and the next acts on the rows as last drawn.
+            self._navigation.draw(*shutil.get_terminal_size(), self._pacer.note)
+
+
+def run(navigation: Navigation, pacer: Pacer, appearance: Appearance, drawn: list[Line]) -> int:
+    """Takes over from the first frame, until the view is quit. Returns the exit code."""
+    viewer = Viewer(navigation, pacer, Canvas(appearance, drawn))
+    textual_internals.patch_input()
+    textual_internals.stay_on_the_other_screen()
+    asyncio.run(viewer.run_async(mouse=False))
+    return viewer.return_code or 0
 
 
 def _up_to_date(event: events.Resize) -> events.Resize:

@@ -1,6 +1,7 @@
 """What the user has chosen, what each key does to it, and the whole screen that results."""
 
 import pkgutil
+from collections.abc import Callable
 from typing import Final
 
 from gpuwatch_tui.diagnosis.verdict import Verdict, judge_recent
@@ -25,6 +26,7 @@ class Navigation:
     def __init__(self, watcher: Watcher, waiting_for: str | None = None) -> None:
         self.watcher = watcher
         self.has_quit = False
+        self.on_quit: Callable[[], object] = lambda: None
         self._waiting_for = waiting_for
         self._pages: list[Page] = []
         for name in pages.PAGES:
@@ -37,6 +39,11 @@ class Navigation:
         self._cache = FrameCache()
         self._intervals_s = sorted({*_INTERVALS_S, watcher.interval_s})
         self._shows_interval = watcher.interval_s != PERIOD_S
+
+    def quit(self) -> None:
+        """Ends the view from a signal's handler, whether or not Textual has started."""
+        self.has_quit = True
+        self.on_quit()
 
     def urgent_state(self) -> object:
         """Returns a value that changes when the screen should be drawn at once."""

@@ -10,6 +10,7 @@ from textual.app import App
 from textual.drivers import linux_driver
 
 _IDLE_S = 1.0
+_OTHER_SCREEN = "\x1b[?1049h"
 
 
 def write(app: App[None], text: str) -> None:
@@ -17,6 +18,17 @@ def write(app: App[None], text: str) -> None:
     if text and app._driver is not None:
         app._driver.write(text)
         app._driver.flush()
+
+
+def stay_on_the_other_screen() -> None:
+    """The first frame is there already, and to enter it again would clear it."""
+    write = linux_driver.LinuxDriver.write
+
+    def write_the_rest(driver: linux_driver.LinuxDriver, data: str) -> None:
+        if data != _OTHER_SCREEN:
+            write(driver, data)
+
+    linux_driver.LinuxDriver.write = write_the_rest  # type: ignore[assignment,method-assign]
 
 
 def patch_input() -> None:

@@ -53,6 +53,7 @@ class Watcher:
         self._had_ended = False  # when the verdict was made
         self._follower: OutlineFirst | None = None
         self._wake = threading.Event()
+        self._has_read_runs, self._has_read_machine = threading.Event(), threading.Event()
         self._stopped = threading.Event()
 
     @property
@@ -70,6 +71,12 @@ class Watcher:
         # The machine has its own thread, so that a dead mount does not stop the GPU readings.
         for work in (self._follow_machine, self._follow_runs):
             threading.Thread(target=self._guard, args=(work,), daemon=True).start()
+
+    def wait_for_first_look(self, patience_s: float) -> None:
+        """Waits until the machine and the run have each been read once."""
+        deadline = time.monotonic() + patience_s
+        for look in (self._has_read_runs, self._has_read_machine):
+            look.wait(deadline - time.monotonic())
 
     def stop(self) -> None:
         self._stopped.set()
@@ -121,12 +128,14 @@ class Watcher:
 
     def _follow_machine(self) -> None:
         if self._source.is_remote:  # each host sends its own readings
+            self._has_read_machine.set()
             return
         with contextlib.closing(LocalSampler(self.lock, self.machine, self._period_s)) as local:
             local.sample_host()
-            while not local.settled and not self._stopped.wait(0.05):
+            while not local.settled and not self._stopped.wait(0.02):
                 local.sample_gpus()
             local.sample_gpus()
+            self._has_read_machine.set()
             self.on_change()
             period_s = min(0.3, self._period_s)
             while not self._stopped.wait(period_s):
@@ -144,6 +153,7 @@ class Watcher:
             self._list_runs()
             self._poll()
             self._reported = time.monotonic()
+            self._has_read_runs.set()
             self.on_change()
             due = began + self._period_s - self._lateness_s(began)
             self._wake.wait(max(0.1, due - time.monotonic()))
