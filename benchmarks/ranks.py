@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from multiprocessing.synchronize import Event
+from multiprocessing.synchronize import Barrier, Event
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +30,17 @@ from viewing import Viewing
 RUN_ID = "5ca1ab1e00"
 STEP_NS = 100_000_000
 STEPS_A_TICK = 5
-RANKS_A_PROCESS = 1024
-PAGES = {"3": "Ranks", "2": "GPUs", "5": "Events", "1": "Overview"}
+RANKS_A_PROCESS = 64  # Starting a server takes longer with each descriptor that its process holds.
+BACK, RESUME = "h", " "
+KEYS = {"3": "Ranks", "2": "GPUs", "5": "Events", "6": "Processes", "\t": "Runs", "1": "Overview"}
+KEYS |= {BACK: "going back", RESUME: "resuming"}
 
 
 def straggler(size: int) -> int:
     return size * 2 // 3
 
 
-def publish(runs: Path, ranks: range, size: int, ready: Event, stop: Event, sent: Any) -> None:
+def publish(runs: Path, ranks: range, size: int, ready: Barrier, stop: Event, sent: Any) -> None:
     """Each rank has the shim's own server and journal. Their ticks are spread evenly. `sent`
     gets the time of each tick, which a busy machine makes late."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -55,6 +57,7 @@ def publish(runs: Path, ranks: range, size: int, ready: Event, stop: Event, sent
             journal = JournalWriter(paths.journal_path(runs, RUN_ID, rank))
             waiting = 0.03 if rank == straggler(size) else 0.3
             jobs.append((Rank(rank, STEP_NS, waiting), server, journal))
+        ready.wait()
         tick, began = 0, time.monotonic()
         while not stop.is_set():
             tick += 1
@@ -62,8 +65,8 @@ def publish(runs: Path, ranks: range, size: int, ready: Event, stop: Event, sent
                 if at % 16 == 0:
                     due = began + (tick + at / len(jobs)) * TICK_S
                     time.sleep(max(0.0, due - time.monotonic()))
-                if job.rank == 0:
-                    sent[tick % len(sent)] = time.monotonic()
+                if at == 0 and not sent[tick]:  # The screen shows the furthest rank's step.
+                    sent[tick] = time.monotonic()
                 records = job.tick(tick, STEPS_A_TICK)
                 if tick == 1:
                     records[:0] = opening(RUN_ID, job.rank, size, time.monotonic() - began)
@@ -72,7 +75,6 @@ def publish(runs: Path, ranks: range, size: int, ready: Event, stop: Event, sent
                 with contextlib.suppress(zmq.Again):
                     server.answer_request()
                 server.publish(tick, encoded)
-            ready.set()
 
 
 def shown_step(view: Viewing) -> int | None:
@@ -104,17 +106,18 @@ def measure(view: Viewing, size: int, sent: Any, seconds: float) -> bool:
     view.until(lambda: named in view.text or time.monotonic() > view.began + first_s + 30)
     is_named = named in view.text
     print(f"the planted straggler      {'named' if is_named else 'NOT NAMED'}")
-    lags, memory, keys = [], [], {key: [] for key in PAGES}
+    lags, memory, keys = [], [], {key: [] for key in KEYS}
+    signs = {BACK: lambda: "PAUSED" in view.row(0), RESUME: lambda: "PAUSED" not in view.row(0)}
     start, cpu_s, step = time.monotonic(), view.cpu_s(), shown_step(view)
     while time.monotonic() < start + seconds:
-        for key, times in keys.items():
-            times.append(view.press(key))
+        for key, presses in keys.items():
+            presses.append((view.press(key, signs.get(key)), view.key_cpu_s))
             deadline = time.monotonic() + random.uniform(0.2, 0.8)
             while (left_s := deadline - time.monotonic()) > 0:
                 view.read(left_s)
-                if (now := shown_step(view)) and now != step:
+                if (now := shown_step(view)) and now > step and key != BACK:
                     step = now
-                    lags.append(view.drawn - sent[step // STEPS_A_TICK % len(sent)])
+                    lags.append(view.drawn - sent[step // STEPS_A_TICK])
         memory.append(view.memory_mib())
     share = (view.cpu_s() - cpu_s) / (time.monotonic() - start)
     print(f"CPU, at two keys a second  {share:.0%} of one core")
@@ -126,9 +129,13 @@ def measure(view: Viewing, size: int, sent: Any, seconds: float) -> bool:
     print(f"the ranks' own pace        {pace:.1f} steps a second")
     quarters = ", ".join(f"{memory[(len(memory) - 1) * n // 4]:.0f}" for n in range(5))
     print(f"memory, at each quarter    {quarters} MiB; peak {view.memory_mib('VmHWM'):.0f} MiB")
-    for key, times in keys.items():
+    for key, presses in keys.items():
+        times, spent_s = zip(*presses, strict=True)
         median_ms, most_ms = 1e3 * statistics.median(times), 1e3 * max(times)
-        print(f"key for {PAGES[key]:18} median {median_ms:.0f} ms, most {most_ms:.0f} ms")
+        print(
+            f"key for {KEYS[key]:18} median {median_ms:.0f} ms, most {most_ms:.0f} ms; "
+            f"the viewer's CPU meanwhile, most {1e3 * max(spent_s):.0f} ms"
+        )
     return is_named
 
 
@@ -140,17 +147,23 @@ def main() -> int:
     options = parser.parse_args()
     size, stop = options.ranks, multiprocessing.Event()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as exits:
-        sent = multiprocessing.RawArray("d", 1 << 16)
-        for first in range(0, size, RANKS_A_PROCESS):
-            ranks, ready = range(size)[first : first + RANKS_A_PROCESS], multiprocessing.Event()
+        sent = multiprocessing.RawArray("d", int((options.seconds + 3600) / TICK_S))
+        firsts = range(0, size, RANKS_A_PROCESS)
+        ready = multiprocessing.Barrier(len(firsts) + 1)  # The ranks must start in step.
+        for first in firsts:
+            ranks = range(size)[first : first + RANKS_A_PROCESS]
             arguments = (Path(folder), ranks, size, ready, stop, sent)
             publisher = multiprocessing.Process(target=publish, args=arguments)
             publisher.start()
             exits.callback(publisher.join)
             exits.callback(stop.set)
-            while not ready.wait(0.1):
-                if not publisher.is_alive():
-                    return 1
+        while ready.n_waiting < ready.parties - 1:
+            if len(multiprocessing.active_children()) < ready.parties - 1:
+                ready.abort()
+                return 1
+            time.sleep(0.1)
+        ready.wait()
+        time.sleep(3 * TICK_S)  # Each rank has spoken by then.
         print(f"{size:,} ranks, for {options.seconds:g} s")
         view = exits.enter_context(contextlib.closing(Viewing(Path(folder))))
         is_named = measure(view, size, sent, options.seconds)

@@ -26,6 +26,8 @@ class Viewing:
         self._stream = pyte.ByteStream(self._screen)
         self.output = b""
         self.began = self.drawn = time.monotonic()
+        self._drawn_cpu_s = 0.0
+        self.key_cpu_s = 0.0  # during the last `press`; a busy machine changes this less
         variables = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES")}
         self.process = subprocess.Popen(
             [sys.executable, "-m", "gpuwatch_tui", *words],
@@ -52,7 +54,7 @@ class Viewing:
         try:
             while select.select([self._fd], [], [], 0.002 if data else timeout_s)[0]:
                 data += os.read(self._fd, 1 << 16)
-                self.drawn = time.monotonic()
+                self.drawn, self._drawn_cpu_s = time.monotonic(), self.cpu_s()
         except OSError:
             return False
         finally:
@@ -71,16 +73,19 @@ class Viewing:
     def send(self, key: str) -> None:
         os.write(self._fd, key.encode())
 
-    def press(self, key: str) -> float:
-        """Returns the seconds until the footer, which is drawn last, marks another page."""
+    def press(self, key: str, is_shown: Callable[[], object] | None = None) -> float:
+        """Waits for `is_shown`, or else until the footer, which is drawn last, marks another page.
+        Returns the seconds that took."""
         self.read(0)
-        before, began = dict(self._screen.buffer[_ROWS - 1]), time.monotonic()
+        before = dict(self._screen.buffer[_ROWS - 1])
+        began, began_cpu_s = time.monotonic(), self.cpu_s()
         self.send(key)
-        return self.until(lambda: self._screen.buffer[_ROWS - 1] != before) - began
+        drawn = self.until(is_shown or (lambda: self._screen.buffer[_ROWS - 1] != before))
+        self.key_cpu_s = self._drawn_cpu_s - began_cpu_s
+        return drawn - began
 
     def cpu_s(self) -> float:
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        return time.clock_gettime(~self.process.pid << 3 | 2)  # as clock_getcpuclockid(3) gives it
 
     def memory_mib(self, field: str = "VmRSS") -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()

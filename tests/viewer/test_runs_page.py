@@ -1,4 +1,4 @@
-"""The list of runs, and the choice of a first run among many."""
+"""The list of runs, and what keeps the first frame and the keys quick."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from gpuwatch_tui.outputs import brief
 from gpuwatch_tui.sources.journal.catalog import Catalog
 from gpuwatch_tui.sources.live.this_machine import ThisMachine
 from gpuwatch_tui.sources.live.watcher import Watcher
+from gpuwatch_tui.view import navigation
 from gpuwatch_tui.view.navigation import Navigation
 from support import hosts
 from support.box import wait_for
@@ -18,6 +19,16 @@ from support.jobs import Job
 from support.recordings import Recording
 
 OLD_RUNS = 40
+SLOW_TO_LOAD_TEXTUAL = """
+import pathlib, sys, time
+
+class Waits:
+    def find_spec(self, name, *_):
+        while name == "textual" and not pathlib.Path(__file__).with_name("go").exists():
+            time.sleep(0.01)
+
+sys.meta_path.insert(0, Waits())
+"""
 
 
 def save_old_runs(runs, keeps_times=True):
@@ -131,3 +142,38 @@ def test_over_ssh_the_newest_of_many_is_shown_and_the_host_judges_the_rest(box):
     terminal.wait_for("old-39", "step ", "on a")
     terminal.press("\tg\r")
     terminal.wait_for("No job")
+
+
+def test_keys_and_a_signal_that_come_before_textual_are_not_lost(box):
+    Recording("only").train(5).finish().save(box.runs)
+    box.write(SLOW_TO_LOAD_TEXTUAL, "site/sitecustomize.py")
+    early, ended = (box.terminal(PYTHONPATH=str(box.folder / "site")) for _ in range(2))
+    for terminal in (early, ended):
+        terminal.wait_for("only", "finished", "q quit")
+    early.press("\tg\r")
+    ended.process.terminate()
+    (box.folder / "site/go").touch()
+    early.wait_for("No job")
+    assert early.output.count(b"\x1b[?1049h") == 1  # A second would clear the screen.
+    assert ended.wait_for_exit() == 0 and ended.modes == ended.first_modes
+
+
+def test_the_past_of_many_ranks_is_judged_in_the_background(box, monkeypatch):
+    monkeypatch.setattr(navigation, "MANY_RANKS", 0)
+    folder = Recording().train(60, data=60).train(60, forward=60).finish().save(box.runs)
+    watcher = Watcher(ThisMachine(Catalog(box.runs)), folder)
+    pages = Navigation(watcher)
+
+    def screen():
+        return "\n".join("".join(text for text, _ in line) for line in pages.draw(120, 24))
+
+    watcher.start()
+    try:
+        wait_for(lambda: "finished" in screen())
+        for key in ("+", "+", "home"):
+            pages.press(key)
+        assert re.search(r"2m00s of 2m00s.*moving…", screen())
+        wait_for(lambda: "moving…" not in screen())
+        assert "2m00s of" not in screen() and "Waiting for data" in screen()
+    finally:
+        watcher.stop()

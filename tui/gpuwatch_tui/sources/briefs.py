@@ -42,7 +42,9 @@ def _version(entry: Entry) -> object:
 
 
 class Briefs:
-    def __init__(self, read: Callable[[Entry], Brief | None], on_news: Callable[[], object]) -> None:
+    def __init__(
+        self, read: Callable[[Entry], Brief | None], on_news: Callable[[], object]
+    ) -> None:
         self._read = read
         self._on_news = on_news
         self._known: dict[Path, _Known] = {}

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import sys
 
 from textual import events
 from textual.app import App, ComposeResult
@@ -16,6 +17,7 @@ from gpuwatch_tui.view.pacing import Pacer
 from gpuwatch_tui.view.render.text import Line
 
 _LEFT_BUTTON = 1
+_SWITCH_INTERVAL_S = 0.001
 
 
 class Changed(Message):
@@ -83,6 +85,9 @@ class Viewer(App[None]):
 def run(navigation: Navigation, pacer: Pacer, appearance: Appearance, drawn: list[Line]) -> int:
     """Takes over from the first frame, until the view is quit. Returns the exit code."""
     viewer = Viewer(navigation, pacer, Canvas(appearance, drawn))
+    # A key passes through three threads. While a large run is read, each of their system calls
+    # waits this long for the interpreter, which is 5 ms by default.
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     textual_internals.patch_input()
     textual_internals.stay_on_the_other_screen()
     asyncio.run(viewer.run_async(mouse=False))

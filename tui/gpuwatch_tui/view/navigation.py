@@ -4,9 +4,9 @@ import pkgutil
 from collections.abc import Callable
 from typing import Final
 
-from gpuwatch_tui.diagnosis.verdict import Verdict, judge_recent
+from gpuwatch_tui.diagnosis.verdict import judge_recent
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.sources.live.watcher import PERIOD_S, Watcher
+from gpuwatch_tui.sources.live.watcher import PERIOD_S, Moment, Watcher
 from gpuwatch_tui.view import footer, pages
 from gpuwatch_tui.view.components import banner
 from gpuwatch_tui.view.components.frame_cache import MANY_RANKS, FrameCache
@@ -35,7 +35,7 @@ class Navigation:
         self._shown = self._home = self._pages[0]
         self._timeframe = Timeframe()
         self._shown_run: Run | None = None
-        self._past: tuple[int, Verdict] | None = None
+        self._past: Moment | None = None
         self._cache = FrameCache()
         self._intervals_s = sorted({*_INTERVALS_S, watcher.interval_s})
         self._shows_interval = watcher.interval_s != PERIOD_S
@@ -54,7 +54,8 @@ class Navigation:
             has_rates = len(machine.host.items) > 1
             heard = (watcher.has_looked, len(machine.gpus), machine.gpu_error, has_rates)
             usage = {each.cores_busy is None for each in machine.usage.values()}
-            return heard, usage, run and (run.id, run.state), urgent
+            past_ns = watcher.past and watcher.past.t_ns
+            return heard, usage, run and (run.id, run.state), urgent, past_ns
 
     def press(self, key: str, character: str | None = None) -> None:
         name = character if character and character.isprintable() and key != "space" else key
@@ -127,6 +128,8 @@ class Navigation:
             notes.append(f"every {self.watcher.interval_s:g} s")
         with self.watcher.lock:
             scene = self._scene()
+            if self._past is not None and self._past.t_ns != self._timeframe.cursor_ns:
+                notes.append("moving…")
             scene.machine.wants_usage = self._shown.shows_usage
             body = to_height(self._shown.draw(scene, width, height), height)
             keys = footer.draw(scene, self._pages, self._shown, width)
@@ -147,15 +150,26 @@ class Navigation:
         else:
             frame.last_ns, frame.is_live = run.t_ns, run.state == "running"
             frame.training_ns = run.lead.steps.training_began_ns
-            if frame.cursor_ns is not None:
-                if self._past is None or self._past[0] != frame.cursor_ns:
-                    self._past = (frame.cursor_ns, judge_recent(run, frame.cursor_ns))
-                verdict = self._past[1]
+            self._past = None if frame.cursor_ns is None else self._moment(run, frame.cursor_ns)
+            verdict = self._past.verdict if self._past else verdict
         cache, paused = FrameCache(), frame.cursor_ns is not None
         if run is not None and len(run.ranks) > MANY_RANKS and frame.is_live and not paused:
             cache = self._cache
             cache.begin_frame()
         else:
             self._cache = FrameCache()
-        end_ns, span_ns = frame.end_ns, frame.span_ns
+        end_ns, span_ns = self._past.t_ns if self._past else frame.end_ns, frame.span_ns
         return Scene(watcher, verdict, now_ns, end_ns, span_ns, paused, self._waiting_for, cache)
+
+    def _moment(self, run: Run, t_ns: int) -> Moment:
+        """Returns the moment to draw. A key cannot wait for many ranks to be judged, so the watcher
+        does that, and meanwhile the screen stays at the moment that it has a verdict for."""
+        watcher, drawn = self.watcher, self._past
+        if drawn is not None and drawn.t_ns == t_ns:
+            return drawn
+        if len(run.ranks) <= MANY_RANKS or watcher.verdict is None:
+            return Moment(run, t_ns, judge_recent(run, t_ns))
+        if (past := watcher.past) is not None and past.run is run and past.t_ns == t_ns:
+            return past
+        watcher.judge_past(t_ns)
+        return drawn or Moment(run, run.t_ns, watcher.verdict)

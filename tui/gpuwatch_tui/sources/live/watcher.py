@@ -7,9 +7,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from gpuwatch.records.requests import Request
-from gpuwatch_tui.diagnosis.verdict import Verdict, judge_now
+from gpuwatch_tui.diagnosis.verdict import Verdict, judge_now, judge_recent
 from gpuwatch_tui.model.brief import Brief, Describe
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.sources.journal.catalog import Entry
@@ -21,6 +22,12 @@ PERIOD_S = 1.0
 _LISTING_PERIOD_S = 2.5
 _BEAT_S = 0.5  # between a job's heartbeats
 _AFTER_BEAT_S = 0.08
+
+
+class Moment(NamedTuple):
+    run: Run
+    t_ns: int
+    verdict: Verdict  # on the time before `t_ns`
 
 
 class Watcher:
@@ -36,6 +43,7 @@ class Watcher:
         self.on_change: Callable[[], object] = lambda: None
         self.entries: list[Entry] = []
         self.verdict: Verdict | None = None
+        self.past: Moment | None = None  # the answer to `judge_past`
         self.error: Exception | None = None
         self.is_pinned = folder is not None  # the user chose it, so a new job does not replace it
         self.folder = folder
@@ -45,6 +53,7 @@ class Watcher:
         self.reachable: list[int] = []  # the ranks of the run on show that take requests
         self.badges: dict[str, tuple[str, bool]] = {}  # a header's texts, and which are trouble
         self._requests: deque[tuple[Path | None, Request]] = deque()
+        self._wanted_past_ns: deque[int] = deque(maxlen=1)
         self._run: Run | None = None
         self._listed: float | None = None
         self._is_list_partial = False
@@ -104,6 +113,11 @@ class Watcher:
         """Reads and judges another run. It blocks, and must be called without the lock."""
         return self._source.brief(entry, describe)
 
+    def judge_past(self, t_ns: int) -> None:
+        """Has an earlier moment of the run on show judged in the background."""
+        self._wanted_past_ns.append(t_ns)
+        self._wake.set()
+
     def now_ns(self) -> int:
         """Returns the present on the clock of `machine`."""
         return self._host.now_ns()
@@ -150,6 +164,7 @@ class Watcher:
         while not self._stopped.is_set():
             began = time.monotonic()
             self._wake.clear()
+            self._judge_past()
             self._list_runs()
             self._poll()
             self._reported = time.monotonic()
@@ -159,6 +174,15 @@ class Watcher:
             self._wake.wait(max(0.1, due - time.monotonic()))
         if self._follower is not None:
             self._follower.close()
+
+    def _judge_past(self) -> None:
+        if not self._wanted_past_ns or (run := self.run) is None:
+            return
+        t_ns, past = self._wanted_past_ns.pop(), self.past
+        if past is None or past.run is not run or past.t_ns != t_ns:
+            with self.lock if self._source.is_remote else contextlib.nullcontext():
+                self.past = Moment(run, t_ns, judge_recent(run, t_ns))
+            self.on_change()
 
     def _list_runs(self) -> None:
         """Brings the list up to date, and chooses from it unless the user has."""
@@ -207,7 +231,7 @@ class Watcher:
         folder, source = self.folder, self._source
         if self._follower is not None and self._follower.shown.folder != folder:
             self._follower.close()
-            self._follower = None
+            self._follower = self.past = None
         earlier = self.verdict if self._follower is not None else None
         if self._follower is None and folder is not None and folder not in source.machine_turns:
             self._follower = OutlineFirst(source, folder)

@@ -191,7 +191,9 @@ class RunsPage(TablePage):
             columns.append(Column("started", 12, _started, gap=2))
             columns.append(FigureColumn("time", 7, _time, gap=1))
         if width >= _NARROW:
-            columns.append(FigureColumn("pace", widest(list(map(pace, rows)), 15, width), pace, gap=1))
+            columns.append(
+                FigureColumn("pace", widest(list(map(pace, rows)), 15, width), pace, gap=1)
+            )
         room = max(1, width - width_taken(columns) - 2)
         return [*columns, Column("finding", room, finding, tone, gap=2)]
 
