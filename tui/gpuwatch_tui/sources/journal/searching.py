@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable
-from typing import Final
+from typing import Final, cast
 
 import msgspec
 from msgspec import inspect
@@ -32,6 +32,21 @@ _MOST_FINDS: Final = 512  # of each kind, but for these
 _MOST_OF_A_KIND: Final[dict[type, int | None]] = {Modules: 1, MetricsRecap: None}
 _PIECE_BYTES: Final = 1024
 _SEARCHED_AT_ONCE: Final = 1 << 20
+
+# A record is an array that starts with its tag, which is one byte.
+_KIND_BY_TAG: Final[dict[int, type]] = {
+    cast(int, kind.__struct_config__.tag): kind for kind in SAID_ONCE
+}
+_SHORT_HEADERS: Final = range(0x91, 0xA0)
+# A search for fixed bytes is far quicker than one for a choice, so each class becomes one letter.
+_BYTE_CLASSES: Final = b"".join(
+    b"H" if byte in _SHORT_HEADERS else b"T" if byte in _KIND_BY_TAG else b" "
+    for byte in range(256)
+)
+_SHORT_HEADER_AND_TAG: Final = re.compile(b"HT")
+_LONG_HEADER_AND_TAG: Final = re.compile(
+    rb"\xdc\x00.[%b]" % re.escape(bytes(_KIND_BY_TAG)), re.DOTALL
+)
 
 # These match how MessagePack writes a value of each type.
 _ARRAY_HEADERS: Final = (rb"[\x91-\x9f]", rb"\xdc\x00.")  # of any length up to 255
@@ -76,8 +91,10 @@ def find_said_once(
     for at in range(start, end, _SEARCHED_AT_ONCE):
         length = min(_SEARCHED_AT_ONCE, end - at)
         data = read_at(fd, length + _PIECE_BYTES, at)
-        for kind, offsets in matches.items():
-            offsets += [at + m.start() for m in _pattern(kind).finditer(data) if m.start() < length]
+        for tag_at in _tags_after_headers(data, length):
+            kind = _KIND_BY_TAG[data[tag_at]]
+            if _fields_pattern(kind).match(data, tag_at + 1):
+                matches[kind].append(at + tag_at)
         on_read(length)
     found = {}
     for kind, offsets in matches.items():
@@ -89,6 +106,13 @@ def find_said_once(
     return found
 
 
+def _tags_after_headers(data: bytes, length: int) -> list[int]:
+    """Finds the tags of all kinds in one search, where their header starts before `length`."""
+    short = _SHORT_HEADER_AND_TAG.finditer(data.translate(_BYTE_CLASSES))
+    found = itertools.chain(short, _LONG_HEADER_AND_TAG.finditer(data))
+    return sorted(match.end() - 1 for match in found if match.start() < length)
+
+
 def _frame_holds(fd: int, at: int, kind: type) -> bool:
     """Tells a record from bytes that look like one by chance, by decoding the frame around them."""
     start, end = frame_before(fd, at), frame_after(fd, at, at + MAX_PAYLOAD_BYTES)
@@ -97,14 +121,11 @@ def _frame_holds(fd: int, at: int, kind: type) -> bool:
 
 
 @functools.cache
-def _pattern(kind: type) -> "re.Pattern[bytes]":
-    """Matches a record's tag and first fields, however many fields follow in any release."""
+def _fields_pattern(kind: type) -> "re.Pattern[bytes]":
+    """Matches a record's first fields, however many fields follow in any release."""
     struct = inspect.type_info(kind)
     assert isinstance(struct, inspect.StructType)
-    tag = re.escape(msgspec.msgpack.encode(struct.tag))
-    # The tag goes first, since a search for one fixed byte is far quicker.
-    after_header = b"|".join(b"(?<=%b%b)" % (header, tag) for header in _ARRAY_HEADERS)
-    return re.compile(b"%b(?:%b)%b" % (tag, after_header, _fields(struct)), re.DOTALL)
+    return re.compile(_fields(struct), re.DOTALL)
 
 
 def _fields(struct: inspect.StructType) -> bytes:
