@@ -15,12 +15,13 @@ _NEVER_BLAMED: Final = ("startup", "profiling", "communication", *COMPUTING)
 _PHASES: Final = [phase for phase in PHASES if phase not in _NEVER_BLAMED]
 
 
-def among(windows: list[Window]) -> list[Window]:
+def among(windows: list[Window], give_way: Callable[[], None] = lambda: None) -> list[Window]:
     if len(windows) <= _MOST_JUDGED_IN_FULL:
         return windows
     chosen = [windows[0]]
-    chosen += [max(windows, key=lambda window: window.time_s[phase]) for phase in _PHASES]
-    chosen += [max(windows, key=sign) for sign in _SIGNS]
+    for sign in (*map(_time_in, _PHASES), *_SIGNS):
+        give_way()
+        chosen.append(max(windows, key=sign))
     gpus = [
         (window, with_ecc_since(sample, first_ecc_count(series.items, sample)))
         for window in windows
@@ -30,6 +31,10 @@ def among(windows: list[Window]) -> list[Window]:
     if gpus:
         chosen += [max(gpus, key=lambda pair: sign(pair[1]))[0] for sign in _GPU_SIGNS]
     return list(dict.fromkeys(chosen))
+
+
+def _time_in(phase: str) -> Callable[[Window], float]:
+    return lambda window: window.time_s[phase]
 
 
 def _earliness_of_death(window: Window) -> float:

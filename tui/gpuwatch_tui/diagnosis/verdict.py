@@ -1,7 +1,7 @@
 """Runs every rule on the ranks, and puts the worst finding first."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Final
@@ -42,17 +42,29 @@ def judge_whole(run: Run) -> Verdict:
     return _judge(run, [Window.whole(process) for process in run.ranks], [], is_whole=True)
 
 
-def judge_recent(run: Run, t_ns: int | None = None, earlier: Verdict | None = None) -> Verdict:
+def judge_recent(
+    run: Run,
+    t_ns: int | None = None,
+    earlier: Verdict | None = None,
+    give_way: Callable[[], None] = lambda: None,
+) -> Verdict:
     """Judges the time before `t_ns`. `earlier` is the verdict on show, so that findings near a
-    threshold do not flicker."""
-    windows = [Window.recent(p, p.t_ns if t_ns is None else t_ns) for p in run.ranks]
+    threshold do not flicker. `give_way` is called often, and may wait for more urgent work."""
+    windows = []
+    for process in run.ranks:
+        give_way()
+        windows.append(Window.recent(process, process.t_ns if t_ns is None else t_ns))
     shown = [finding.kind for finding in earlier.findings] if earlier else []
-    return _judge(run, windows, shown, is_whole=False)
+    return _judge(run, windows, shown, is_whole=False, give_way=give_way)
 
 
-def judge_now(run: Run, earlier: Verdict | None = None) -> Verdict:
+def judge_now(
+    run: Run, earlier: Verdict | None = None, give_way: Callable[[], None] = lambda: None
+) -> Verdict:
     """Judges a running job by its recent past, and one that has ended as a whole."""
-    return judge_recent(run, earlier=earlier) if run.state == "running" else judge_whole(run)
+    return (
+        judge_recent(run, None, earlier, give_way) if run.state == "running" else judge_whole(run)
+    )
 
 
 def judge_gpu(sample: GpuSample) -> list[Finding]:
@@ -61,9 +73,15 @@ def judge_gpu(sample: GpuSample) -> list[Finding]:
     return [rule.labelled(finding) for rule, finding in found if finding]
 
 
-def _judge(run: Run, windows: list[Window], shown: list[str], is_whole: bool) -> Verdict:
+def _judge(
+    run: Run,
+    windows: list[Window],
+    shown: list[str],
+    is_whole: bool,
+    give_way: Callable[[], None] = lambda: None,
+) -> Verdict:
     ranks = Ranks(windows)
-    candidates = list(_candidates(run, windows, ranks, shown, is_whole))
+    candidates = list(_candidates(run, windows, ranks, shown, is_whole, give_way))
     candidates.sort(key=lambda each: _weight(each, shown), reverse=True)
     superseded = {kind for each in candidates for kind in each.rule.supersedes}
     worst: dict[str, Candidate] = {}
@@ -79,7 +97,12 @@ def _judge(run: Run, windows: list[Window], shown: list[str], is_whole: bool) ->
 
 
 def _candidates(
-    run: Run, windows: list[Window], ranks: Ranks, shown: list[str], is_whole: bool
+    run: Run,
+    windows: list[Window],
+    ranks: Ranks,
+    shown: list[str],
+    is_whole: bool,
+    give_way: Callable[[], None],
 ) -> Iterator[Candidate]:
     by_host: defaultdict[str | None, list[Window]] = defaultdict(list)
     for window in windows:
@@ -92,6 +115,7 @@ def _candidates(
 
     def judged(cases: dict[Scope, Case], is_ready: bool) -> Iterator[Candidate]:
         for rule in RULES:
+            give_way()
             if rule.scope in cases and (is_ready or rule.severity is not Severity.ADVICE):
                 case = cases[rule.scope]
                 if rule.kind in shown:
@@ -101,7 +125,7 @@ def _candidates(
                 if candidate := rule.judge(case):
                     yield candidate
 
-    for window in shortlist.among(windows):
+    for window in shortlist.among(windows, give_way):
         case = case_of(window)
         cycles = case if is_whole else replace(case, window=window.whole_cycles())
         cases = {Scope.ONE_RANK: case, Scope.ONE_RANK_WITH_PAUSES: cycles}

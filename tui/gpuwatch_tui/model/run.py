@@ -38,7 +38,7 @@ class Run:
         self._heard: list[Process] | None = None  # these are worked out again when a rank joins
         self._ranks: list[Process] = []
         self._world_size = 0
-        self._kept_pace: tuple[int, Pace] | None = None
+        self._kept_paces: dict[bool, tuple[int, Pace]] = {}  # by whether it is of the present
         self._kept_sharing: tuple[list[Counting], Sharing] = [], sharing([])
         self._streams = JobStreams()
 
@@ -255,9 +255,11 @@ class Run:
         if t_ns is None or len(self.ranks) <= _MANY_RANKS:
             return self._pace(t_ns)
         # A frame cannot wait for a thousand ranks' steps to be added up each time.
-        if self._kept_pace is None or not 0 <= t_ns - self._kept_pace[0] < _PACE_KEPT_NS:
-            self._kept_pace = t_ns, self._pace(t_ns)
-        return self._kept_pace[1]
+        is_present = self.t_ns - t_ns < _PACE_KEPT_NS
+        kept = self._kept_paces.get(is_present)
+        if kept is None or not 0 <= t_ns - kept[0] < _PACE_KEPT_NS:
+            kept = self._kept_paces[is_present] = t_ns, self._pace(t_ns)
+        return kept[1]
 
     def _pace(self, t_ns: int | None) -> Pace:
         paces = {process: pace_of(process, t_ns) for process in self.ranks}

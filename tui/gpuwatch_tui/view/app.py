@@ -74,8 +74,9 @@ class Viewer(App[None]):
         if self._navigation.has_quit or self._navigation.watcher.error is not None:
             self.exit()
         elif self.canvas.size.area:
-            lines = self._navigation.draw(*self.canvas.size, self._pacer.note)
-            changes = self.canvas.show(lines)
+            with self._navigation.watcher.giving_way():
+                lines = self._navigation.draw(*self.canvas.size, self._pacer.note)
+                changes = self.canvas.show(lines)
             textual_internals.write(self, changes)
             self._pacer.drew(len(changes.encode()), self._navigation.watcher.interval_s)
         else:  # A key has come before the layout, and the next acts on the rows as last drawn.

@@ -36,7 +36,7 @@ class Navigation:
         self._timeframe = Timeframe()
         self._shown_run: Run | None = None
         self._past: Moment | None = None
-        self._cache = FrameCache()
+        self._caches: dict[int | None, FrameCache] = {}  # by the moment; None is the present
         self._intervals_s = sorted({*_INTERVALS_S, watcher.interval_s})
         self._shows_interval = watcher.interval_s != PERIOD_S
 
@@ -140,7 +140,7 @@ class Navigation:
         run, verdict = watcher.run, watcher.verdict
         if run is not self._shown_run:
             self._shown_run, self._timeframe, self._past = run, Timeframe(), None
-            self._cache = FrameCache()
+            self._caches = {}
             for page in self._pages:
                 page.forget_run()
         frame = self._timeframe
@@ -152,14 +152,19 @@ class Navigation:
             frame.training_ns = run.lead.steps.training_began_ns
             self._past = None if frame.cursor_ns is None else self._moment(run, frame.cursor_ns)
             verdict = self._past.verdict if self._past else verdict
-        cache, paused = FrameCache(), frame.cursor_ns is not None
-        if run is not None and len(run.ranks) > MANY_RANKS and frame.is_live and not paused:
-            cache = self._cache
-            cache.begin_frame()
-        else:
-            self._cache = FrameCache()
+        cache, paused = self._cache_for(run), frame.cursor_ns is not None
         end_ns, span_ns = self._past.t_ns if self._past else frame.end_ns, frame.span_ns
         return Scene(watcher, verdict, now_ns, end_ns, span_ns, paused, self._waiting_for, cache)
+
+    def _cache_for(self, run: Run | None) -> FrameCache:
+        """Only many live ranks are worth results that may be a second old."""
+        if run is None or len(run.ranks) <= MANY_RANKS or not self._timeframe.is_live:
+            self._caches = {}
+            return FrameCache()
+        moment = self._past.t_ns if self._past else None
+        self._caches = {each: self._caches.get(each) or FrameCache() for each in (None, moment)}
+        self._caches[moment].begin_frame()
+        return self._caches[moment]
 
     def _moment(self, run: Run, t_ns: int) -> Moment:
         """Returns the moment to draw. A key cannot wait for many ranks to be judged, so the watcher

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from gpuwatch_tui.sources.source import Following, Source
 
 PERIOD_S = 1.0
 _LISTING_PERIOD_S = 2.5
+_LONGEST_FRAME_S = 0.1
 _BEAT_S = 0.5  # between a job's heartbeats
 _AFTER_BEAT_S = 0.08
 
@@ -63,6 +64,8 @@ class Watcher:
         self._follower: OutlineFirst | None = None
         self._wake = threading.Event()
         self._has_read_runs, self._has_read_machine = threading.Event(), threading.Event()
+        self._is_frame_drawn = threading.Event()
+        self._is_frame_drawn.set()
         self._stopped = threading.Event()
 
     @property
@@ -112,6 +115,15 @@ class Watcher:
     def brief(self, entry: Entry, describe: Describe) -> Brief | None:
         """Reads and judges another run. It blocks, and must be called without the lock."""
         return self._source.brief(entry, describe)
+
+    @contextlib.contextmanager
+    def giving_way(self) -> Iterator[None]:
+        """Holds up judging, which would otherwise take half the interpreter from a frame."""
+        self._is_frame_drawn.clear()
+        try:
+            yield
+        finally:
+            self._is_frame_drawn.set()
 
     def judge_past(self, t_ns: int) -> None:
         """Has an earlier moment of the run on show judged in the background."""
@@ -181,8 +193,16 @@ class Watcher:
         t_ns, past = self._wanted_past_ns.pop(), self.past
         if past is None or past.run is not run or past.t_ns != t_ns:
             with self.lock if self._source.is_remote else contextlib.nullcontext():
-                self.past = Moment(run, t_ns, judge_recent(run, t_ns))
+                verdict = judge_recent(run, t_ns, give_way=self._give_way)
+                self._give_way()
+                run.pace(t_ns)  # a large run keeps it, for the frame
+            self.past = Moment(run, t_ns, verdict)
             self.on_change()
+
+    def _give_way(self) -> None:
+        """Waits while a frame is drawn. A remote run is judged under the lock, so cannot."""
+        if not self._source.is_remote and not self._is_frame_drawn.is_set():
+            self._is_frame_drawn.wait(_LONGEST_FRAME_S)
 
     def _list_runs(self) -> None:
         """Brings the list up to date, and chooses from it unless the user has."""
@@ -249,6 +269,7 @@ class Watcher:
         verdict = None
         if not source.is_remote and shown is not None and shown.run.ranks:
             verdict = self._judge(shown.run, earlier)
+            self._give_way()
             shown.run.pace(shown.run.t_ns)  # a large run keeps it, for the next frame
         with self.lock:
             if shown is None or not shown.run.ranks:
@@ -277,4 +298,4 @@ class Watcher:
             return earlier
         self._judged = time.monotonic()
         self._had_ended = run.state != "running" and run.loaded == 1
-        return judge_now(run, earlier)
+        return judge_now(run, earlier, self._give_way)
