@@ -161,7 +161,8 @@ class Navigation:
         if run is None or len(run.ranks) <= MANY_RANKS or not self._timeframe.is_live:
             self._caches = {}
             return FrameCache()
-        moment = self._past.t_ns if self._past else None
+        past = self._past  # Just after a pause, it is still the present.
+        moment = past.t_ns if past and past.verdict is not self.watcher.verdict else None
         self._caches = {each: self._caches.get(each) or FrameCache() for each in (None, moment)}
         self._caches[moment].begin_frame()
         return self._caches[moment]

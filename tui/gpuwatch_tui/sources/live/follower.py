@@ -31,7 +31,7 @@ _SHORT_BYTES: Final = 1 << 20  # so quick to read that an outline first would on
 _FIRST_ANSWER_S: Final = 1.0
 _CATCHING_UP_S: Final = 0.5  # of each later poll, while another node's history is coming
 _MANY_JOURNALS: Final = 64
-_SPARING_THRESHOLDS: Final = (2000, 10, 1 << 30)
+_SPARING_THRESHOLDS: Final = (700, 2, 1 << 30)  # Young collections are kept short too.
 _PORTS_OUTLIVE_S: Final = 300.0
 
 
