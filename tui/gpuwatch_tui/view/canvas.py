@@ -1,17 +1,12 @@
 """The one Textual widget: it holds the frame, and knows what a click on each cell means."""
 
-import re
-
 from rich.cells import cell_len
-from rich.color import ColorSystem
-from rich.console import COLOR_SYSTEMS
 from rich.segment import Segment
 from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-from gpuwatch_tui.outputs.printing import ASCII
-from gpuwatch_tui.view.components import colours
+from gpuwatch_tui.view.components.appearance import Appearance
 from gpuwatch_tui.view.render import changes
 from gpuwatch_tui.view.render.text import TARGET, Line
 
@@ -19,19 +14,12 @@ from gpuwatch_tui.view.render.text import TARGET, Line
 class Canvas(Widget):
     ALLOW_SELECT = False
 
-    def __init__(self, unicode: bool) -> None:
+    def __init__(self, appearance: Appearance, first_frame: list[Line]) -> None:
         super().__init__()
-        self.lines: list[Line] = []
-        self._with_targets: list[Line] = []
-        self._unicode = unicode
+        self.lines = list(map(appearance.as_sent, first_frame))
+        self._with_targets = first_frame
+        self._appearance = appearance
         self._shown_size = Size()
-        self._colours: ColorSystem | None = None
-
-    def on_mount(self) -> None:
-        system = COLOR_SYSTEMS.get(self.app.console.color_system or "")
-        self._colours = None if self.app.no_color else system
-        has_many = self._colours in (ColorSystem.EIGHT_BIT, ColorSystem.TRUECOLOR)
-        colours.choose_palette(has_many and self._unicode)
 
     def show(self, lines: list[Line]) -> str:
         """Takes lines as wide as the widget, and returns what to write to the terminal. Textual
@@ -39,11 +27,11 @@ class Canvas(Widget):
         earlier, given = self.lines, self._with_targets
         self._with_targets = lines
         self.lines = [
-            earlier[y] if given[y : y + 1] == [line] else self._as_sent(line)
+            earlier[y] if given[y : y + 1] == [line] else self._appearance.as_sent(line)
             for y, line in enumerate(lines)
         ]
         if len(earlier) == len(lines) and self.size == self._shown_size:
-            return changes.between(earlier, self.lines, self._colours)
+            return changes.between(earlier, self.lines, self._appearance.colours)
         self._shown_size = self.size
         self.refresh()
         return ""
@@ -67,14 +55,3 @@ class Canvas(Widget):
         if y >= len(self.lines):
             return Strip.blank(self.size.width)
         return Strip([Segment(text, changes.parsed(style)) for text, style in self.lines[y]])
-
-    def _as_sent(self, line: Line) -> Line:
-        return [
-            (text if self._unicode else _as_ascii(text), style.partition(TARGET)[0])
-            for text, style in line
-            if text
-        ]
-
-
-def _as_ascii(text: str) -> str:
-    return re.sub(r"[^\x00-\x7f]", lambda match: "?" * cell_len(match[0]), text.translate(ASCII))

@@ -24,8 +24,6 @@ def draw(scene: Scene, pages: Sequence[Page], shown: Page, width: int) -> Line:
         is_reachable = page is not shown and page.key not in shown.overridden_keys
         if is_reachable and (hint := page.hint(scene, shown)):
             hints.append(hint)
-    if scene.jobs:
-        hints.append(key_hint("tab", "job"))
     hints.append(key_hint("space", "resume" if scene.paused else "pause"))
     if "left" not in shown.overridden_keys:
         hints.append(key_hint("←→", "time"))

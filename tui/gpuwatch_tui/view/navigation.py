@@ -1,11 +1,12 @@
 """What the user has chosen, what each key does to it, and the whole screen that results."""
 
 import pkgutil
+from collections.abc import Callable
 from typing import Final
 
-from gpuwatch_tui.diagnosis.verdict import Verdict, judge_recent
+from gpuwatch_tui.diagnosis.verdict import judge_recent
 from gpuwatch_tui.model.run import Run
-from gpuwatch_tui.sources.live.watcher import PERIOD_S, Watcher
+from gpuwatch_tui.sources.live.watcher import PERIOD_S, Moment, Watcher
 from gpuwatch_tui.view import footer, pages
 from gpuwatch_tui.view.components import banner
 from gpuwatch_tui.view.components.frame_cache import MANY_RANKS, FrameCache
@@ -25,6 +26,7 @@ class Navigation:
     def __init__(self, watcher: Watcher, waiting_for: str | None = None) -> None:
         self.watcher = watcher
         self.has_quit = False
+        self.on_quit: Callable[[], object] = lambda: None
         self._waiting_for = waiting_for
         self._pages: list[Page] = []
         for name in pages.PAGES:
@@ -33,10 +35,15 @@ class Navigation:
         self._shown = self._home = self._pages[0]
         self._timeframe = Timeframe()
         self._shown_run: Run | None = None
-        self._past: tuple[int, Verdict] | None = None
-        self._cache = FrameCache()
+        self._past: Moment | None = None
+        self._caches: dict[int | None, FrameCache] = {}  # by the moment; None is the present
         self._intervals_s = sorted({*_INTERVALS_S, watcher.interval_s})
         self._shows_interval = watcher.interval_s != PERIOD_S
+
+    def quit(self) -> None:
+        """Ends the view from a signal's handler, whether or not Textual has started."""
+        self.has_quit = True
+        self.on_quit()
 
     def urgent_state(self) -> object:
         """Returns a value that changes when the screen should be drawn at once."""
@@ -47,7 +54,8 @@ class Navigation:
             has_rates = len(machine.host.items) > 1
             heard = (watcher.has_looked, len(machine.gpus), machine.gpu_error, has_rates)
             usage = {each.cores_busy is None for each in machine.usage.values()}
-            return heard, usage, run and (run.id, run.state), urgent
+            past_ns = watcher.past and watcher.past.t_ns
+            return heard, usage, run and (run.id, run.state), urgent, past_ns
 
     def press(self, key: str, character: str | None = None) -> None:
         name = character if character and character.isprintable() and key != "space" else key
@@ -61,6 +69,7 @@ class Navigation:
             self._shown.move(by)
         elif not self._timeframe.press(name):
             self._command(name)
+        self._leave_if_done()
 
     def turn_wheel(self, direction: int) -> None:
         if self._shown.movement is Movement.ZOOM:
@@ -74,23 +83,32 @@ class Navigation:
         if taker := next((page for page in self._pages if kind in page.clicks), None):
             for page in self._pages:
                 page.cancel()
-            self._shown = taker
+            self._turn_to(taker)
             taker.click(kind, which)
+            self._leave_if_done()
         elif kind:
             self.press(kind)
+
+    def _turn_to(self, page: Page) -> None:
+        if page is not self._shown:
+            self._shown.close()
+        self._shown = page
+
+    def _leave_if_done(self) -> None:
+        if self._shown.is_done:
+            self._shown.is_done = False
+            self._turn_to(self._home)
 
     def _command(self, key: str) -> None:
         if key == "q":
             self.has_quit = True
         elif key == "escape":
-            self._shown = self._home
-        elif key in ("tab", "shift+tab"):
-            self.watcher.switch(1 if key == "tab" else -1)
+            self._turn_to(self._home)
         elif key == "i":
             longer = (each for each in self._intervals_s if each > self.watcher.interval_s)
             self.watcher.interval_s, self._shows_interval = next(longer, self._intervals_s[0]), True
         elif opened := next((page for page in self._pages if page.open(key, self._shown)), None):
-            self._shown = self._home if opened is self._shown and not opened.is_tab else opened
+            self._turn_to(self._home if opened is self._shown and not opened.is_tab else opened)
         else:
             self._shown.press(key)
 
@@ -110,6 +128,8 @@ class Navigation:
             notes.append(f"every {self.watcher.interval_s:g} s")
         with self.watcher.lock:
             scene = self._scene()
+            if self._past is not None and self._past.t_ns != self._timeframe.cursor_ns:
+                notes.append("moving…")
             scene.machine.wants_usage = self._shown.shows_usage
             body = to_height(self._shown.draw(scene, width, height), height)
             keys = footer.draw(scene, self._pages, self._shown, width)
@@ -120,7 +140,7 @@ class Navigation:
         run, verdict = watcher.run, watcher.verdict
         if run is not self._shown_run:
             self._shown_run, self._timeframe, self._past = run, Timeframe(), None
-            self._cache = FrameCache()
+            self._caches = {}
             for page in self._pages:
                 page.forget_run()
         frame = self._timeframe
@@ -130,15 +150,32 @@ class Navigation:
         else:
             frame.last_ns, frame.is_live = run.t_ns, run.state == "running"
             frame.training_ns = run.lead.steps.training_began_ns
-            if frame.cursor_ns is not None:
-                if self._past is None or self._past[0] != frame.cursor_ns:
-                    self._past = (frame.cursor_ns, judge_recent(run, frame.cursor_ns))
-                verdict = self._past[1]
-        cache, paused = FrameCache(), frame.cursor_ns is not None
-        if run is not None and len(run.ranks) > MANY_RANKS and frame.is_live and not paused:
-            cache = self._cache
-            cache.begin_frame()
-        else:
-            self._cache = FrameCache()
-        end_ns, span_ns = frame.end_ns, frame.span_ns
+            self._past = None if frame.cursor_ns is None else self._moment(run, frame.cursor_ns)
+            verdict = self._past.verdict if self._past else verdict
+        cache, paused = self._cache_for(run), frame.cursor_ns is not None
+        end_ns, span_ns = self._past.t_ns if self._past else frame.end_ns, frame.span_ns
         return Scene(watcher, verdict, now_ns, end_ns, span_ns, paused, self._waiting_for, cache)
+
+    def _cache_for(self, run: Run | None) -> FrameCache:
+        """Only many live ranks are worth results that may be a second old."""
+        if run is None or len(run.ranks) <= MANY_RANKS or not self._timeframe.is_live:
+            self._caches = {}
+            return FrameCache()
+        past = self._past  # Just after a pause, it is still the present.
+        moment = past.t_ns if past and past.verdict is not self.watcher.verdict else None
+        self._caches = {each: self._caches.get(each) or FrameCache() for each in (None, moment)}
+        self._caches[moment].begin_frame()
+        return self._caches[moment]
+
+    def _moment(self, run: Run, t_ns: int) -> Moment:
+        """Returns the moment to draw. A key cannot wait for many ranks to be judged, so the watcher
+        does that, and meanwhile the screen stays at the moment that it has a verdict for."""
+        watcher, drawn = self.watcher, self._past
+        if drawn is not None and drawn.t_ns == t_ns:
+            return drawn
+        if len(run.ranks) <= MANY_RANKS or watcher.verdict is None:
+            return Moment(run, t_ns, judge_recent(run, t_ns))
+        if (past := watcher.past) is not None and past.run is run and past.t_ns == t_ns:
+            return past
+        watcher.judge_past(t_ns)
+        return drawn or Moment(run, run.t_ns, watcher.verdict)

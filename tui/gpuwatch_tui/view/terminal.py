@@ -1,6 +1,5 @@
 """Runs the view, and makes sure that it ends when its terminal or its user does."""
 
-import asyncio
 import contextlib
 import os
 import select
@@ -10,10 +9,11 @@ import threading
 import time
 from collections.abc import Callable
 
+from gpuwatch_tui import importing
 from gpuwatch_tui.outputs.printing import can_draw_unicode
 from gpuwatch_tui.sources.live.watcher import Watcher
-from gpuwatch_tui.view import textual_internals
-from gpuwatch_tui.view.app import Viewer
+from gpuwatch_tui.view import opening
+from gpuwatch_tui.view.components.appearance import Appearance
 from gpuwatch_tui.view.navigation import Navigation
 from gpuwatch_tui.view.pacing import Pacer
 
@@ -28,7 +28,7 @@ def show(
     watcher: Watcher, waiting_for: str | None, on_hang_up: Callable[[], None], low_bandwidth: bool
 ) -> int:
     pacer = Pacer(low_bandwidth, _is_stalled)
-    viewer = Viewer(Navigation(watcher, waiting_for), pacer, can_draw_unicode())
+    navigation, appearance = Navigation(watcher, waiting_for), Appearance(can_draw_unicode())
     modes = termios.tcgetattr(0)
 
     def leave_at_once(number: int, _: object = None) -> None:
@@ -44,33 +44,28 @@ def show(
             time.sleep(_HANG_UP_CHECK_S)
         leave_at_once(signal.SIGHUP)
 
-    async def run() -> None:
-        loop = asyncio.get_running_loop()
+    def leave(number: int, _: object) -> None:
+        # The deadline is not kept on Textual's loop, which may be blocked on a stalled link.
+        deadline = threading.Timer(_EXIT_TIMEOUT_S, leave_at_once, [number])
+        deadline.daemon = True
+        deadline.start()
+        navigation.quit()
 
-        def leave(number: int, _: object) -> None:
-            # The deadline is not kept on the loop, which may be blocked on a stalled link.
-            deadline = threading.Timer(_EXIT_TIMEOUT_S, leave_at_once, [number])
-            deadline.daemon = True
-            deadline.start()
-            loop.call_soon_threadsafe(viewer.exit)
-
-        earlier = signal.signal(signal.SIGTERM, leave)
-        try:
-            await viewer.run_async(mouse=False)
-        finally:
-            signal.signal(signal.SIGTERM, earlier)
-
+    earlier = signal.signal(signal.SIGTERM, leave)
     signal.signal(signal.SIGHUP, leave_at_once)
     threading.Thread(target=wait_for_hang_up, daemon=True).start()
-    textual_internals.patch_input()
     # Textual's own switch for the mouse reports every movement, which floods a slow link.
     os.write(_OUTPUT, _CLICKS_AND_WHEEL_ON)
     try:
-        asyncio.run(run())
+        with opening.first_frame(navigation, appearance, pacer.note) as drawn:
+            with importing.without_collections():
+                from gpuwatch_tui.view import app
+
+            return app.run(navigation, pacer, appearance, drawn)
     finally:
+        signal.signal(signal.SIGTERM, earlier)
         with contextlib.suppress(OSError):
             os.write(_OUTPUT, _CLICKS_AND_WHEEL_OFF)
-    return viewer.return_code or 0
 
 
 def _is_stalled() -> bool:

@@ -22,7 +22,7 @@ _STARTING = "Pace and findings follow the first step."
 
 
 def header(scene: Scene, width: int, notes: list[str]) -> Line:
-    run, jobs = scene.run, scene.jobs
+    run = scene.run
     right: Line = [(" PAUSED ", "reverse")] if scene.paused else []
     badges = [badge for name, badge in scene.badges.items() if name != live.NOTE]
     if run is not None and (state := status.own_state(run)):
@@ -31,9 +31,9 @@ def header(scene: Scene, width: int, notes: list[str]) -> Line:
         badges.append((f"history {int(100 * loaded)}% read", True))
     for text, is_trouble in [*badges, *((note, False) for note in notes)]:
         right.append((f"  {clipped(text, width // 2)}", WARNING if is_trouble else FAINT))
-    if len(jobs) > 1 and scene.watcher.folder in jobs:
-        number = jobs.index(scene.watcher.folder) + 1
-        right += clickable([(f"  {number}/{len(jobs)}", FAINT)], "tab")
+    running = [entry for entry in scene.watcher.entries if entry.state == "running"]
+    if others := sum(entry.folder != scene.watcher.folder for entry in running):
+        right += clickable([(f"  +{others} running", FAINT)], "tab")
     if run is None:
         names = dict.fromkeys(track.sample.name for track in scene.gpus if track.sample.name)
         parts = [[(scene.machine.name, STRONG)], *([(name, FAINT)] for name in names)]

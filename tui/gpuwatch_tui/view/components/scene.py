@@ -41,7 +41,6 @@ class Scene:
 
     def __post_init__(self) -> None:
         self.machine, self.run = self.watcher.machine, self.watcher.run
-        self.jobs = self.watcher.choices()[:-1]  # Tab goes through these, and then the machine.
         self.badges = dict(self.watcher.badges)  # Each is a text, and whether it is trouble.
 
     @cached_property

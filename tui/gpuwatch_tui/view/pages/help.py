@@ -8,7 +8,6 @@ from gpuwatch_tui.view.pages.base import Movement, Page, Terms, with_more
 from gpuwatch_tui.view.render.text import STRONG, Line
 
 _SHARED_KEYS: Final = {
-    "tab": "the next job, then the machine alone; shift+tab goes back",
     "space": "pause the screen; recording goes on",
     "← → h l": "go back and on in time; home is the start, and end is now",
     "+ - a": "zoom in, zoom out, show the whole run",
