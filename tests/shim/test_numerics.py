@@ -219,8 +219,8 @@ for step in range(1, 81):
 def test_a_scalers_first_and_occasional_skips_are_normal(box):
     report = box.train(DATA + SCALED.format(overflows="step <= 12 or step in (40, 41, 60)"))
     assert numeric_findings(report) == [] and report["steps"] == 65
-    text = box.gpuwatch("report").stdout
-    assert "skipped update" in text and "not finite" not in text
+    events = box.gpuwatch("report").stdout.partition("\nEvents\n")[2]
+    assert "skipped update" in events and "not finite" not in events
 
 
 @pytest.mark.parametrize(

@@ -132,4 +132,5 @@ def test_a_sampled_journal_does_not_pass_over_what_is_said_only_once(tmp_path):
     path = tmp_path / "journal"
     path.write_bytes(b"".join(frames.encode(frames.Frame(1, 1, [each])) for each in records))
     with path.open("rb") as file:
-        assert len(find_said_once(file.fileno(), 0, path.stat().st_size, lambda _: None)) == 5
+        found = find_said_once(file.fileno(), 0, path.stat().st_size, lambda _: None)
+    assert {kind for kind, offsets in found.items() if offsets} == set(map(type, records))

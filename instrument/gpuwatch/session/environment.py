@@ -33,12 +33,17 @@ def records(directory: str, is_whole: bool) -> Iterator[AnyRecord]:
     if is_whole:
         if (deadline := slurm.deadline()) is not None:
             yield deadline
-        yield edits.describe(Path(directory), _repository(directory))
+        yield edits.describe(_folder(directory), _repository(directory))
+
+
+def _folder(directory: str) -> Path:
+    """A working folder that has been removed has no name, and no path can be relative to it."""
+    return Path(directory or os.sep)
 
 
 def _repository(directory: str) -> Path | None:
     """Returns the script's work tree, or else that of the working folder."""
-    for start in (Path(directory, sys.argv[0] if sys.argv else ""), Path(directory)):
+    for start in (_folder(directory) / (sys.argv[0] if sys.argv else ""), _folder(directory)):
         path = Path(os.path.realpath(start))
         for folder in (path, *path.parents):
             if os.path.exists(folder / ".git"):
