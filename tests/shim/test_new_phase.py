@@ -37,4 +37,4 @@ def test_a_phase_is_one_declaration_and_its_probe(box):
     assert report["steps"] == 5 and report["time_s"]["pruning"] >= 0.2
     assert "pruning" in output("-m", "gpuwatch_tui", "report")
     output("-m", "gpuwatch_tui", "report", "--html", "page.html")
-    assert "#c0504d" in (box.folder / "page.html").read_text()
+    assert "#ff87d7" in (box.folder / "page.html").read_text()
