@@ -62,10 +62,14 @@ def record(environment: dict[str, str]) -> Film:
     def start(*arguments: str) -> Terminal:
         return Terminal([*GPUWATCH, *arguments], environment, SIZE, controlling=True)
 
-    def leave(terminal: Terminal) -> None:
-        terminal.press("q")
+    def read_to_the_end(terminal: Terminal) -> None:
         while terminal.process.poll() is None:
             terminal.receive()
+        terminal.receive()
+
+    def leave(terminal: Terminal) -> None:
+        terminal.press("q")
+        read_to_the_end(terminal)
 
     slow = start("demo")
     slow.wait_for("Waiting for data")
@@ -82,13 +86,11 @@ def record(environment: dict[str, str]) -> Film:
     film.watch(fixed, "$ gpuwatch demo --fixed", 8)
     leave(fixed)
 
-    names = ["demo-slow-data", "demo-slow-data-fixed"]
-    compared = start("compare", *names)
-    compared.wait_for("Faster")
-    compared.process.wait()
-    compared.receive()
+    sides = ["demo-slow-data", "--vs", "demo-slow-data-fixed"]
+    compared = start("compare", *sides)
+    read_to_the_end(compared)
     compared.output = b"\n".join(compared.output.split(b"\n")[: SIZE[1]])
-    film.add(compared, f"$ gpuwatch compare {' '.join(names)}", 4000)
+    film.add(compared, f"$ gpuwatch compare {' '.join(sides)}", 4000)
     return film
 
 

@@ -64,6 +64,7 @@ def spawning(where, method):
     return SPAWNING.format(**places | {where: "gpuwatch.watch('fit')"}, method=method)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("where", "method"),
     [
@@ -112,6 +113,7 @@ def test_a_forked_process_tells_its_own_group_from_its_parents_with_no_thread_na
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.system
 def test_launches_in_turn_from_one_process_are_runs_of_their_own(box):
     script = """
         from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -248,6 +250,7 @@ def test_jobs_at_once_and_in_turn_on_one_port_never_mix(box):
     assert reports[-1]["notes"] == ["Only 1 of 2 ranks are seen here"]
 
 
+@pytest.mark.system
 def test_ranks_meet_without_rank_0_open_no_port_and_leave_forked_children_out(box):
     script = """
         import psutil

@@ -107,6 +107,7 @@ def test_a_peer_without_the_key_gets_nothing_and_no_run_folder_holds_it(box):
     assert not any(ours[1] in path.read_bytes() for path in files)
 
 
+@pytest.mark.system
 def test_a_far_rank_that_stops_is_stale_and_one_that_dies_is_named(box):
     _, folder = start_two_nodes(box)
     with contextlib.closing(Follower(folder)) as follower:

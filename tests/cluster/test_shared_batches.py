@@ -35,6 +35,7 @@ JOBS = {
 }
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("loop", "samples", "note"), JOBS.values(), ids=JOBS)
 def test_the_run_counts_each_sample_once(box, loop, samples, note):
     variables = ON_LOOPBACK | {"MASTER_PORT": free_port(), "WORLD_SIZE": "2"}

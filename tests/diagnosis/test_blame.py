@@ -202,6 +202,7 @@ HIDDEN = {
 }
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("by", HIDDEN)
 def test_slow_reads_that_are_hidden_are_not_blamed(box, by):
     report = box.train(f"{LOOP}        model = Heavy(4, 1)\n        {HIDDEN[by].lstrip()}")

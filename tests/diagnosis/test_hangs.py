@@ -50,6 +50,7 @@ def test_a_stuck_getitem_is_reported_with_its_line_live_on_request_and_after_a_k
     assert (report["findings"][0]["kind"], report["findings"][0]["line"]) == ("hang", line)
 
 
+@pytest.mark.system
 def test_a_stopped_job_is_noticed_and_so_is_its_return(box):
     job = box.start_python(STEPS + "import time\nwhile True: gpuwatch.step(); time.sleep(0.01)")
     box.wait_for_steps(9)
@@ -61,6 +62,7 @@ def test_a_stopped_job_is_noticed_and_so_is_its_return(box):
     wait_for(lambda: "hang" not in [finding["kind"] for finding in box.report()["findings"]])
 
 
+@pytest.mark.system
 def test_a_call_that_holds_the_gil_is_noticed(box):
     job = box.start_python(STEPS + "input(); import ctypes; ctypes.PyDLL(None).sleep(9999)")
     box.wait_for_steps(9)
@@ -68,6 +70,7 @@ def test_a_call_that_holds_the_gil_is_noticed(box):
     wait_for(lambda: "holding the GIL" in box.wait_for_finding("hang")["summary"])
 
 
+@pytest.mark.system
 def test_alerts_run_the_command_once_each_with_the_details_on_its_input(box, driver):
     driver(GPUS=1)
     log = box.folder / "alerts"

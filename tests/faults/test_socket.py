@@ -99,6 +99,7 @@ def test_an_oversized_message_ends_its_connection_unread(served):
     assert not job.socket.poll(0)
 
 
+@pytest.mark.system
 def test_a_gpu_that_is_lost_and_then_hangs_in_mid_run(box, driver):
     driver()
     job = Job(box, steps=2)

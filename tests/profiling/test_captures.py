@@ -288,6 +288,7 @@ def test_a_stuck_job_gets_a_clear_answer(box):
     )
 
 
+@pytest.mark.system
 def test_p_in_the_view_shows_a_table_that_sorts_filters_and_compares(box):
     job = box.start_python(ENDLESS, prelude=TORCH_PRELUDE)
     view = box.terminal(size=(100, 30))

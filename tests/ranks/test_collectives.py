@@ -24,6 +24,7 @@ def on_loopback(box):
     box.variables["GLOO_SOCKET_IFNAME"] = "lo"
 
 
+@pytest.mark.system
 def test_the_calls_of_compiled_graphs_fsdp_and_dtensor_are_seen_with_their_lines(box):
     script = """
     from torch.distributed.device_mesh import init_device_mesh
@@ -56,6 +57,7 @@ def test_the_calls_of_compiled_graphs_fsdp_and_dtensor_are_seen_with_their_lines
     assert {(each.group, *sorted(each.ranks)) for each in calls} == {("the default group", 0, 1)}
 
 
+@pytest.mark.system
 def test_reading_the_recorder_imports_nothing_into_the_job(box):
     script = """
     rank = int(os.fork() == 0)
@@ -70,6 +72,7 @@ def test_reading_the_recorder_imports_nothing_into_the_job(box):
     assert (result.returncode, result.stdout) == (0, "[]\n"), result.stderr
 
 
+@pytest.mark.system
 def test_validating_alone_through_ddp_is_a_deadlock_live_and_after_a_kill(box):
     script = """
     if not rank: validate(model)
@@ -90,6 +93,7 @@ def test_validating_alone_through_ddp_is_a_deadlock_live_and_after_a_kill(box):
         assert "model.module" in found["advice"]
 
 
+@pytest.mark.system
 def test_a_job_that_dies_of_the_timeout_names_the_rank_that_was_awaited(box):
     script = """
     import datetime

@@ -57,6 +57,7 @@ def test_a_run_in_a_folder_that_hosts_share_is_shown_once_from_where_it_runs(box
     assert wait_for(names) == {"a": [], "b": ["shared"]}
 
 
+@pytest.mark.system
 def test_tab_lists_every_hosts_jobs_and_a_lost_link_shows_age_not_death(box, driver):
     Recording("old-one").train(5, data=60).finish().save(box.folder / "a/runs")
     job = job_on(box, "b", "live-one", 20)

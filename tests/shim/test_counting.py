@@ -3,6 +3,7 @@
 import pytest
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("source", "lengths"),
     [

@@ -143,6 +143,7 @@ def test_any_death_leads_with_the_scripts_own_line_and_the_work_lost(box):
     assert "Healthy" not in words and "No bottleneck" not in words
 
 
+@pytest.mark.system
 def test_growth_names_its_holder_and_runs_the_alert_once_as_does_a_nan(box):
     script = """
         optimizer, kept, files = sgd(), [], []

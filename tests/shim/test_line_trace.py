@@ -319,6 +319,7 @@ def test_an_exception_in_a_traced_step_is_the_scripts_own(box):
     assert "line_trace" not in box.stderr
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "call", ["torch.compile(model, backend=backend)(x)", "compiled(x)", "torch.jit.trace(model, x)"]
 )

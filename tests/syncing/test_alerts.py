@@ -1,8 +1,11 @@
 """What goes wrong in a job reaches its own W&B run, with no viewer looking."""
 
+import pytest
+
 from support.box import TORCH_PRELUDE, wait_for
 
 
+@pytest.mark.system
 def test_a_nan_a_leak_and_a_death_each_raise_one_alert(box, server):
     script = """
         import resource, wandb

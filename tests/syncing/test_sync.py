@@ -78,6 +78,7 @@ def test_an_offline_upload_that_was_cut_short_is_carried_on(box):
     assert sorted(column(rows, "_step")) == list(range(101))
 
 
+@pytest.mark.system
 def test_a_running_job_is_followed_through_an_interruption_with_no_duplicates(box, server):
     job = Job(box, steps=20)
     box.wait_for_steps(20)

@@ -20,7 +20,6 @@ from support.inside import run_commands_inside
 from support.recordings import Recording
 
 PROJECT = Path(__file__).parents[2]
-LONG_DEMOS = ("worker-restarts", "audio-diffusion")
 
 
 @pytest.fixture(autouse=True)
@@ -228,9 +227,8 @@ def test_progress_shows_on_a_terminal_only_and_is_wiped(recorded, monkeypatch, c
     assert last.endswith(": 100%") and blank == " " * len(last)
 
 
-@pytest.mark.parametrize(
-    "scenario", [pytest.param(s, marks=[pytest.mark.system] * (s in LONG_DEMOS)) for s in SCENARIOS]
-)
+@pytest.mark.system
+@pytest.mark.parametrize("scenario", SCENARIOS)
 def test_each_demo_trains_in_its_fixed_form(box, scenario):
     report = box.train(f"""
         import importlib

@@ -248,6 +248,7 @@ def test_a_gpu_that_hangs_in_mid_run_says_so_and_q_still_works(box, driver):
     assert terminal.wait_for_exit() == 0
 
 
+@pytest.mark.system
 def test_q_works_while_the_driver_hangs_at_start(box, driver):
     driver(DELAY_MS="hang")
     terminal = box.terminal()
@@ -355,6 +356,7 @@ def test_a_burst_of_later_xids_does_not_evict_the_fault(box, driver, events, kep
     assert recorded_gpu(box).xids == kept
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("clue", ["UUID", "pid", "variable"])
 def test_a_mig_job_is_measured_against_its_slice(box, driver, clue):
     settings = {"MIG": 3, "BUSY_SLICE": 1, "UTIL": 90, "XID": 31, "XID_SLICE": 0}

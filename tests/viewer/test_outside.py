@@ -161,6 +161,7 @@ def test_each_line_has_its_share_of_its_own_threads_and_helpers_are_left_out():
     ]
 
 
+@pytest.mark.system
 def test_the_view_looks_into_a_chosen_process_until_it_is_left_or_ends(box, driver, stuck):
     driver(UTIL=38, PROCS=f"0:{stuck.pid}:2048,0:9999999")
     terminal = box.terminal()

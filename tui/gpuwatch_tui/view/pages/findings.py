@@ -91,7 +91,8 @@ class FindingsPage(Page):
     ) -> list[Line]:
         lines = [line for fact in evidence for line in paragraph(fact, width, first="  · ")]
         if place is not None:
-            lines += [[], [(f"  {place.file}", FAINT)], *self._source(place, run.started_unix_s)]
+            lines += [[], [(f"  {_from_the_jobs_folder(place.file, run)}", FAINT)]]
+            lines += self._source(place, run.started_unix_s)
         return lines
 
     def _finding(self, finding: Finding, run: Run, width: int) -> list[Line]:
@@ -115,6 +116,13 @@ class FindingsPage(Page):
             sources[place] = [[("  Its disk has not answered yet.", FAINT)]]
             self._readers.append(threading.Thread(target=read, daemon=True))
         return sources[place]
+
+
+def _from_the_jobs_folder(file: str, run: Run) -> str:
+    environment = run.lead.environment
+    if environment is None or not environment.directory:
+        return file
+    return file.removeprefix(f"{environment.directory}/")
 
 
 def _read(place: Place, started_unix_s: float) -> list[Line]:
