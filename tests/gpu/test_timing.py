@@ -149,14 +149,14 @@ def test_each_logged_value_is_read_as_it_was_and_never_from_another_thread(box, 
     ("part", "fault"),
     [
         ("device timing", "torch.cuda.get_device_properties = fail"),
-        ("the allocator probe", "torch.cuda.memory_stats_as_nested_dict = fail"),
+        ("the allocator probe", "torch_state.AllocatorSample = fail"),
         ("the transfer probe", "transfers.stack_of = fail"),
         ("the graph probe", "Detector.replay_began = fail"),
     ],
 )
 def test_only_the_probe_that_fails_goes_off(box, gpu, part, fault):
     script = f"""
-        from gpuwatch.probes.torch import transfers
+        from gpuwatch.probes.torch import torch_state, transfers
         from gpuwatch.timeline.detector import Detector
         def fail(*arguments, **options): raise ZeroDivisionError("injected")
         training = Training(ms=3)

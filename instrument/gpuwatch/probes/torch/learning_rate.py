@@ -8,6 +8,7 @@ from gpuwatch.session.session import Session
 from gpuwatch.timeline.scalars import OBSERVED, Source
 
 _NAME: Final = "lr"
+_HAS_NO_RATE: Final = (AttributeError, LookupError, TypeError)
 
 
 class _Latest:
@@ -18,18 +19,14 @@ class _Latest:
     rate = 0.0
 
 
-@uncompiled
-def _rate_of(optimizer: Any) -> object:
-    try:
-        return optimizer.param_groups[0]["lr"]
-    except (AttributeError, LookupError, TypeError):
-        return None
-
-
 @guarded("the learning rate probe", is_timing=False)
 def note(session: Session, optimizer: Any) -> None:
     """Is called as an update begins. A rate that is a tensor is left unread."""
-    if not isinstance(rate := _rate_of(optimizer), (float, int)):
+    try:
+        rate = optimizer.param_groups[0]["lr"]
+    except _HAS_NO_RATE:
+        return
+    if not isinstance(rate, (float, int)):
         return
     latest, step = session.state(_Latest), session.counter.steps + 1
     if latest.source.name != id(optimizer):
@@ -47,7 +44,11 @@ def noting_changes(session: Session) -> Callable[[Any], None]:
     @uncompiled
     def updating(optimizer: Any) -> None:
         nonlocal seen
-        if (rate := _rate_of(optimizer)) is not seen:
+        try:
+            rate = optimizer.param_groups[0]["lr"]
+        except _HAS_NO_RATE:
+            return
+        if rate is not seen:
             seen = rate
             note(session, optimizer)
 

@@ -150,12 +150,34 @@ def _note_other(session: Session, gauge: Gauge) -> None:
         other.holders = search.among(frame_locals.callers())
 
 
-@guarded(PROBE, is_timing=False)
+# Most steps are not measured. These four tell that at once, and spare such a step the guard's cost.
+
+
 def backward_begins(session: Session, roots: Any) -> None:
-    gauge, began_ns = session.state(Gauge), session.detector.now_ns()
+    gauge = session.state(Gauge)
     gauge.call.awaits_backward = False
-    if gauge.stage is not Stage.FORWARD or not _may_read(session):
-        return
+    if gauge.stage is Stage.FORWARD and _may_read(session):
+        _after_forward(session, gauge, roots)
+
+
+def backward_ended(session: Session) -> None:
+    if (gauge := session.state(Gauge)).stage is Stage.BACKWARD and _may_read(session):
+        _after_backward(session, gauge)
+
+
+def update_begins(session: Session) -> None:
+    if (gauge := session.state(Gauge)).stage is Stage.AFTER_BACKWARD and _may_read(session):
+        _before_update(session, gauge)
+
+
+def update_ended(session: Session) -> None:
+    if (gauge := session.state(Gauge)).stage is Stage.AFTER_BACKWARD and _may_read(session):
+        _after_update(session, gauge)
+
+
+@guarded(PROBE, is_timing=False)
+def _after_forward(session: Session, gauge: Gauge, roots: Any) -> None:
+    began_ns = session.detector.now_ns()
     with unseen_by_modes():
         gauge.read("forward")
         census = _census(session, gauge.device)
@@ -173,28 +195,22 @@ def backward_begins(session: Session, roots: Any) -> None:
 
 
 @guarded(PROBE, is_timing=False)
-def backward_ended(session: Session) -> None:
-    gauge = session.state(Gauge)
-    if gauge.stage is Stage.BACKWARD and _may_read(session):
-        gauge.read("backward")
-        gauge.stage = Stage.AFTER_BACKWARD
-        if not session.counter.has_optimizer:
-            _finish_step(session, gauge)
-
-
-@guarded(PROBE, is_timing=False)
-def update_begins(session: Session) -> None:
-    gauge = session.state(Gauge)
-    if gauge.stage is Stage.AFTER_BACKWARD and _may_read(session):
-        gauge.read()  # More micro-batches may have come since.
-
-
-@guarded(PROBE, is_timing=False)
-def update_ended(session: Session) -> None:
-    gauge = session.state(Gauge)
-    if gauge.stage is Stage.AFTER_BACKWARD and _may_read(session):
-        gauge.read("optimizer")
+def _after_backward(session: Session, gauge: Gauge) -> None:
+    gauge.read("backward")
+    gauge.stage = Stage.AFTER_BACKWARD
+    if not session.counter.has_optimizer:
         _finish_step(session, gauge)
+
+
+@guarded(PROBE, is_timing=False)
+def _before_update(session: Session, gauge: Gauge) -> None:
+    gauge.read()  # More micro-batches may have come since.
+
+
+@guarded(PROBE, is_timing=False)
+def _after_update(session: Session, gauge: Gauge) -> None:
+    gauge.read("optimizer")
+    _finish_step(session, gauge)
 
 
 def _finish_step(session: Session, gauge: Gauge) -> None:

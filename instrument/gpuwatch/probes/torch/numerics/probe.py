@@ -81,7 +81,7 @@ def _judge(session: Session, t_ns: int, is_last: bool) -> list[AnyRecord]:
 
 
 def _quick_reader(session: Session, watch: _Watch) -> Callable[[Any], object]:
-    """Gives the fast path its short cut for the usual loss, which is one finite float on a CPU."""
+    """Gives a reader with a short cut for the usual loss, which is one finite float on a CPU."""
     torch = sys.modules["torch"]
     tensor_class, float32, counter = torch.Tensor, torch.float32, session.counter
     has_mode, is_finite = torch._C._len_torch_function_stack, math.isfinite
@@ -103,7 +103,7 @@ def _quick_reader(session: Session, watch: _Watch) -> Callable[[Any], object]:
                 return append((LOSS, counter.steps, value, None))
         except RuntimeError:  # It has no memory of its own.
             pass
-        return backward_begins(session, roots)
+        return _read_any(session, roots)
 
     return read
 
@@ -113,6 +113,13 @@ def backward_begins(session: Session, roots: Any) -> None:
     watch = session.state(_Watch)
     if watch.log is None:
         _start(session, watch)
+    watch.awaits_update = True
+    session.fast_path.before_backward(roots)
+
+
+@guarded(PROBE, is_timing=False)
+def _read_any(session: Session, roots: Any) -> None:
+    watch = session.state(_Watch)
     watch.awaits_update = True
     with unseen_by_modes():
         for root in roots:
