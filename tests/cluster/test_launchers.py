@@ -8,7 +8,7 @@ import pytest
 
 from gpuwatch_tui.sources.journal.catalog import Catalog
 from gpuwatch_tui.sources.live.follower import Follower
-from support.box import GPUWATCH, wait_for
+from support.box import GPUWATCH, TORCH_PRELUDE, wait_for
 from support.ranks import (
     ON_LOOPBACK,
     ONE_NODE,
@@ -148,6 +148,37 @@ def test_a_viewer_of_the_parent_goes_on_to_the_run_that_it_spawns(box):
     wait_for(lambda: follower.poll() or follower.run.samples() == 3)
     follower.close()
     assert [run["id"] for run in box.json("runs")["runs"]] == [follower.run.id] != [parent["id"]]
+
+
+def test_a_viewer_that_went_on_to_a_child_returns_when_that_joins_its_parent(box):
+    script = """
+        import torch.distributed as dist
+        from pathlib import Path
+        def wait_for(name):
+            while not Path(name).exists(): time.sleep(0.05)
+        wait_for("fork")
+        rank = int(os.fork() == 0)
+        dist.init_process_group("gloo", "file://" + os.path.abspath("group"), rank=rank, world_size=2)
+        wait_for("train")
+        gpuwatch.step(samples=3); time.sleep(600)
+    """
+    # Their meeting is held up, so that the child has a run of its own for long enough.
+    slow_meeting = """
+from gpuwatch.cluster.membership import Membership
+def agree(*arguments, agree=Membership._agree):
+    wait_for("train")
+    return agree(*arguments)
+Membership._agree = agree
+"""
+    box.start_python(script, prelude=TORCH_PRELUDE + slow_meeting, **ON_LOOPBACK)
+    (parent,) = box.wait_for_steps(0)
+    follower = Follower(box.runs / parent["id"], onward=True)
+    (box.folder / "fork").touch()
+    wait_for(lambda: follower.poll() or (follower.run.ranks and follower.run.lead.rank == 1))
+    (box.folder / "train").touch()
+    wait_for(lambda: follower.poll() or follower.run.samples() == 6)
+    follower.close()
+    assert follower.run.id == parent["id"]
 
 
 @pytest.mark.system

@@ -90,7 +90,13 @@ class Follower:
 
     def poll(self) -> None:
         with contextlib.suppress(CancelledError):
+            tried = {self._home}
             self._poll()
+            while self._onward and (home := self._next_home()) is not None and home not in tried:
+                tried.add(home)
+                self.close()
+                self._begin(home)
+                self._poll()
 
     def _poll(self) -> None:
         is_first = self._names is None
@@ -117,10 +123,6 @@ class Follower:
             self._depth = sampling.DETAIL  # for journals that appear later
             self.is_outline = self.run.has_unread_parts or any(r.has_skipped for r in journals)
             self._apply(Loaded(0.0 if self.is_outline else 1.0))
-        if self._onward and (home := self._successor()) is not None:
-            self.close()
-            self._begin(home)
-            self._poll()
 
     def _note_progress(self, share: float) -> None:
         if not self.is_wanted:
@@ -239,12 +241,13 @@ class Follower:
             if time.monotonic() >= (deadline if to_the_end else min(deadline, limit)):
                 return
 
-    def _successor(self) -> Path | None:
+    def _next_home(self) -> Path | None:
         run = self.run
         has_spawned = any(name.endswith(paths.SPAWNED_SUFFIX) for name in self._names or ())
         if run.ranks and (run.steps() or not has_spawned):
             return None
-        return folders.successor(self._home)
+        # A child that we followed may have joined its parent, or another of the children.
+        return folders.successor(self._home) or (None if run.ranks else self.folder)
 
     def _read_late_summaries(self, reader: RankReader) -> None:
         process, folder = reader.process, reader.journal.parent if reader.journal else self._home
