@@ -5,7 +5,7 @@ GPU_PYTHON_VERSION ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.vers
 WHEELS := build/wheels-$(GPU_PYTHON_VERSION)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-system test-versions test-invisible test-cuda gpu-check gpu-wheels test-all lint bench scorecard scorecard-cuda soak animation
+.PHONY: demo test test-system test-versions test-oldest test-newest test-invisible test-cuda gpu-check gpu-wheels test-all lint bench scorecard scorecard-cuda soak animation
 
 demo: .venv/installed
 	$(BIN)/gpuwatch demo
@@ -17,9 +17,10 @@ test-system: lint
 	$(BIN)/pytest --numprocesses 3 --system --ignore tests/frameworks
 
 # It needs micromamba.
-test-versions:
-	tests/other_versions.sh oldest
-	tests/other_versions.sh newest
+test-versions: test-oldest test-newest
+
+test-oldest test-newest:
+	tests/other_versions.sh $(@:test-%=%)
 
 # PyPI's CUDA build of torch, about 5 GB, on the stand-in in tests/cuda_standin. It needs no GPU.
 # The tests time a modelled device against the host, so they run one at a time. The stand-in is
