@@ -79,7 +79,9 @@ def test_the_guide_to_a_distributed_hang(box):
 @pytest.mark.system
 def test_the_guide_to_a_slower_job(box):
     (compare, report), (verdict, findings) = guide(box, "slower-job")
-    assert_says(shell(box, compare), verdict, "Slower", "loss is in other", "--track-mean")
+    assert_says(
+        shell(box, compare), verdict, "Slower", "loss is in code between steps", "--track-mean"
+    )
     assert_says(shell(box, report), findings, "Code between steps takes", "at train.py:15")
 
 

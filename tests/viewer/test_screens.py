@@ -134,7 +134,9 @@ def test_a_stuck_job_has_no_time_left_and_each_rank_says_where_it_is():
     assert " left" in after(pages_of(job_that_is("training").run), "1")
     pages = pages_of(job_that_is("stuck").run)
     assert "Stuck for" in after(pages, "1") and " left" not in after(pages, "1")
-    assert re.search(r"0 node-1 +50  stuck  in other, at train.py:88 in main", after(pages, "3"))
+    assert re.search(
+        r"0 node-1 +50  stuck  in code between steps, at train.py:88", after(pages, "3")
+    )
 
 
 def test_a_failed_job_is_not_called_healthy_and_start_up_is_no_part_of_its_lines():

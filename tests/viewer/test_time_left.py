@@ -53,6 +53,12 @@ def test_with_no_total_it_is_the_time_left_in_the_epoch():
     assert outlook.time_left(ahead).unit == "left in this epoch"
 
 
+def test_an_epoch_of_a_second_shows_no_time_left():
+    job = Recording()
+    job.add(Plan(0, 10, 10))
+    assert outlook.time_left(headway(train(job, 235).run)) is None
+
+
 def test_a_total_that_is_passed_is_dropped_and_a_frameworks_comes_first():
     job = Recording()
     job.add(Plan(0, None, None, BAR, 50, 50))

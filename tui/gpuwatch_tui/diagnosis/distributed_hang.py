@@ -18,7 +18,7 @@ from gpuwatch.records.structs import Place
 from gpuwatch.sampling.stacks.origins import is_installed
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis import waiting_ranks
-from gpuwatch_tui.diagnosis.finding import Finding, rank_and_host, where
+from gpuwatch_tui.diagnosis.finding import Finding, in_phase, rank_and_host, where
 from gpuwatch_tui.diagnosis.stacks import blamed_place, stacks_of
 from gpuwatch_tui.diagnosis.waiting_ranks import Moment
 from gpuwatch_tui.model.process import Process
@@ -240,6 +240,6 @@ def _ranks(group: list[Window]) -> list[int]:
 def _describe(position: _Position, group: list[Window]) -> str:
     window = group[0]
     place = blamed_place(window)
-    doing = f"in {window.last.activity}" + (f", at {where(place)}" if place else "")
+    doing = in_phase(window.last.activity) + (f", at {where(place)}" if place else "")
     state = position.state or doing
     return f"{named(_ranks(group)).capitalize()}: {state}, after step {window.last.steps:,}."

@@ -21,6 +21,7 @@ class Headway(NamedTuple):
     left_s: float | None = None
     epoch_share: float | None = None  # how much of the present epoch is done
     epoch_left_s: float | None = None
+    epoch_s: float = 0.0  # how long the steps of a whole epoch take
 
 
 def headway(run: Run, t_ns: int | None = None) -> Headway:
@@ -50,5 +51,6 @@ def headway_of(process: Process, t_ns: int, is_going: bool) -> Headway:
         ahead = ahead._replace(
             epoch_share=1 - left / plan.epoch_steps,
             epoch_left_s=forecast.until_step_s(now.steps + left),
+            epoch_s=plan.epoch_steps * forecast.step_s,
         )
     return ahead

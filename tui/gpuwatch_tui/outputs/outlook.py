@@ -1,7 +1,7 @@
 """The time left, the rate of arithmetic and what the GPUs have used, as words and as JSON."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
 
 from gpuwatch.records.structs import GpuSample
 from gpuwatch_tui import units
@@ -10,6 +10,9 @@ from gpuwatch_tui.model.goal import Headway, headway
 from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.model.spending import spending
 from gpuwatch_tui.outputs.documents.blocks import KeyFigure, Remark
+
+# A briefer epoch is over before its time left can be read.
+_SHORTEST_EPOCH_S: Final = 3
 
 
 def as_object(run: Run) -> dict[str, Any]:
@@ -37,7 +40,7 @@ def nvlink_bytes_per_s(sample: GpuSample) -> float | None:
 def time_left(ahead: Headway) -> KeyFigure | None:
     if ahead.left_s is not None:
         return KeyFigure(f"~{units.elapsed(ahead.left_s)}", "left")
-    if ahead.epoch_left_s is not None:
+    if ahead.epoch_left_s is not None and ahead.epoch_s >= _SHORTEST_EPOCH_S:
         return KeyFigure(f"~{units.elapsed(ahead.epoch_left_s)}", "left in this epoch")
     return None
 

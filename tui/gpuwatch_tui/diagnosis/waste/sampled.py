@@ -8,7 +8,14 @@ from typing import Final
 
 from gpuwatch.records.structs import Site
 from gpuwatch_tui import units
-from gpuwatch_tui.diagnosis.finding import Finding, culprit, is_well_sampled, sampled_lines, where
+from gpuwatch_tui.diagnosis.finding import (
+    Finding,
+    culprit,
+    in_phase,
+    is_well_sampled,
+    sampled_lines,
+    where,
+)
 from gpuwatch_tui.diagnosis.rule import COMPUTING, Case
 from gpuwatch_tui.diagnosis.waste.cause import matters
 from gpuwatch_tui.diagnosis.waste.tree import StepTree, seconds_of
@@ -45,8 +52,8 @@ def in_some_steps(case: Case, trees: list[StepTree]) -> Finding | None:
     if not matters(case, lost_s, _LEAST_SHARE_OF_SPIKES):
         return None
     return Finding(
-        f"Work that only some steps do takes {case.part(lost_s)} of the time, in {blame.phase}, "
-        f"at {where(blame.site.place)}",
+        f"Work that only some steps do takes {case.part(lost_s)} of the time, "
+        f"{in_phase(blame.phase)}, at {where(blame.site.place)}",
         f"Run {units.line_of(blame.site.place)} far less often, or outside training.",
         lost_s=lost_s,
         phase=blame.phase,
@@ -73,8 +80,8 @@ def without_a_trace(case: Case) -> Finding | None:
     if not blame or not is_well_sampled(totals) or not matters(case, lost_s, _LEAST_UNTRACED):
         return None
     return Finding(
-        f"Work outside torch takes {case.part(lost_s)} of the time, in {blame.phase}, "
-        f"at {where(blame.site.place)}",
+        f"Work outside torch takes {case.part(lost_s)} of the time, "
+        f"{in_phase(blame.phase)}, at {where(blame.site.place)}",
         f"Take {units.line_of(blame.site.place)} out of the model, or do its work with torch.",
         lost_s=lost_s,
         phase=blame.phase,

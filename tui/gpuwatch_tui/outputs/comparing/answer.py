@@ -10,6 +10,7 @@ from gpuwatch_tui.comparison.inference import Change, Steadiness
 from gpuwatch_tui.comparison.measured_run import MeasuredRun
 from gpuwatch_tui.comparison.result import Comparison
 from gpuwatch_tui.comparison.setups import Difference
+from gpuwatch_tui.diagnosis.finding import in_phase
 from gpuwatch_tui.outputs.documents.blocks import Answer, Tone
 from gpuwatch_tui.outputs.printing import clipped
 
@@ -111,7 +112,7 @@ def _of_change(comparison: Comparison, change: Change) -> Answer:
 def _largest_change(comparison: Comparison, gained: bool) -> Iterator[str]:
     for part in [m for m in comparison.phases if (m.after_s < m.before_s) == gained][:1]:
         yield (
-            f"The largest {'gain' if gained else 'loss'} is in {part.name}: from "
+            f"The largest {'gain' if gained else 'loss'} is {in_phase(part.name)}: from "
             f"{short_time(part.before_s)} to {short_time(part.after_s)} a {comparison.per[:-1]}."
         )
 
@@ -179,7 +180,8 @@ def _of_repeats(comparison: Comparison, steadiness: Steadiness) -> Answer:
         where = "" if source.rank is None else f" on rank {source.rank}"
         alike = ", and no rank stands out" if not where and runs[0].ranks > 1 else ""
         part = "All" if source.share >= 0.995 else units.percent(source.share)
-        details.append(f"{part} of the spread between runs is in {source.phase}{where}{alike}.")
+        phase = in_phase(source.phase)
+        details.append(f"{part} of the spread between runs is {phase}{where}{alike}.")
     if verdict == "unsteady":
         details.append("Do not tune against this baseline: a change would be lost in the noise.")
     elif verdict == "steady":

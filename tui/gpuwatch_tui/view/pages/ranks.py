@@ -11,7 +11,7 @@ from gpuwatch.records.blockage_words import name_of, named
 from gpuwatch.records.meetings import Meeting
 from gpuwatch_tui import units
 from gpuwatch_tui.diagnosis import waiting_ranks
-from gpuwatch_tui.diagnosis.finding import where
+from gpuwatch_tui.diagnosis.finding import in_phase, where
 from gpuwatch_tui.diagnosis.stacks import stacks_of
 from gpuwatch_tui.diagnosis.verdict import Verdict
 from gpuwatch_tui.diagnosis.waiting_ranks import Moment
@@ -151,7 +151,7 @@ def _whereabouts(window: Window, verdict: Verdict, width: int) -> str:
     if (moment := _hang(verdict)) is not None:
         window = moment.windows[rank]
     own = [place for stack in stacks_of(window)[:1] for place in stack.places if not place.library]
-    place, doing, for_whom = next(reversed(own), None), f"in {window.last.activity}", ""
+    place, doing, for_whom = next(reversed(own), None), in_phase(window.last.activity), ""
     if (meeting := _calls(verdict).get(rank)) is not None:
         call = meeting.calls[rank]
         place, doing = call.place or place, f"in {name_of(call)}"
