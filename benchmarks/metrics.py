@@ -11,6 +11,7 @@ import random
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -48,6 +49,9 @@ def write(runs: Path, count: int, steps: int) -> Path:
         )
         records += [structs.End("finished")] * is_last
         recorder.add(tick, records, frames.encode(frames.Frame(tick, tick, records)), is_last)
+        # This job is far quicker than a real one, and a journal that falls behind is thinned.
+        recorder.then((written := threading.Event()).set)
+        written.wait()
     recorder.close(60)
     return recorder.path
 

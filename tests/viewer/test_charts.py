@@ -54,13 +54,19 @@ def test_a_reading_covers_the_time_since_the_last_and_a_long_silence_is_a_gap():
     assert found == [1, 1, None, None, 2, 2]
 
 
-def test_a_frame_renews_one_result_over_many_ranks_and_none_grows_two_seconds_old(monkeypatch):
-    clock, cache, ages = [0.0], FrameCache(), []
+def test_old_results_over_many_ranks_are_renewed_one_at_a_time_and_not_in_a_frame(monkeypatch):
+    clock, cache = [0.0], FrameCache()
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    for clock[0] in (0, 0.5, 1, 1.5, 2, 9):
-        cache.begin_frame()
-        ages.append([clock[0] - cache.get(name, time.monotonic) for name in "abc"])
-    assert ages[1:] == [[0.5, 0.5, 0.5], [0, 1, 1], [0.5, 0, 1.5], [0, 0.5, 0], [0, 0, 0]]
+
+    def ages_at(seconds):
+        clock[0] = seconds
+        return sorted(seconds - cache.get(name, time.monotonic) for name in "abc")
+
+    assert ages_at(0) == [0, 0, 0] and ages_at(1) == [1, 1, 1] and not cache.renew_one()
+    assert ages_at(2) == [2, 2, 2] and cache.renew_one()
+    assert ages_at(2) == [0, 2, 2]
+    assert [cache.renew_one() for _ in range(3)] == [True, True, False]
+    assert ages_at(3) == [1, 1, 1] and ages_at(9) == [0, 0, 0]
 
 
 def test_figures_are_rounded_to_be_read():

@@ -7,11 +7,11 @@ import time
 
 import pytest
 
+from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.outputs import brief
 from gpuwatch_tui.sources.journal.catalog import Catalog
 from gpuwatch_tui.sources.live.this_machine import ThisMachine
 from gpuwatch_tui.sources.live.watcher import Watcher
-from gpuwatch_tui.view import navigation
 from gpuwatch_tui.view.navigation import Navigation
 from support import hosts
 from support.box import wait_for
@@ -159,7 +159,7 @@ def test_keys_and_a_signal_that_come_before_textual_are_not_lost(box):
 
 
 def test_the_past_of_many_ranks_is_judged_in_the_background(box, monkeypatch):
-    monkeypatch.setattr(navigation, "MANY_RANKS", 0)
+    monkeypatch.setattr(Run, "has_many_ranks", True)
     folder = Recording().train(60, data=60).train(60, forward=60).finish().save(box.runs)
     watcher = Watcher(ThisMachine(Catalog(box.runs)), folder)
     pages = Navigation(watcher)

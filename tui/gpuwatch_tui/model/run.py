@@ -1,7 +1,8 @@
 """A run: the processes of one job, and the figures that speak for them all."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import Final, NamedTuple
 
 from gpuwatch.records.counting import Counting
@@ -133,6 +134,11 @@ class Run:
         return self.is_sampled or self.lead.steps.has_groups
 
     @property
+    def has_many_ranks(self) -> bool:
+        """Whether reading them all would hold up a key."""
+        return len(self.ranks) > _MANY_RANKS
+
+    @property
     def name(self) -> str:
         return self.lead.progress.items[-1].name
 
@@ -252,17 +258,26 @@ class Run:
 
     def pace(self, t_ns: int | None = None) -> Pace:
         """Returns the rates over the whole run, or over the ten seconds before `t_ns`."""
-        if t_ns is None or len(self.ranks) <= _MANY_RANKS:
+        if t_ns is None or not self.has_many_ranks:
             return self._pace(t_ns)
-        # A frame cannot wait for a thousand ranks' steps to be added up each time.
-        is_present = self.t_ns - t_ns < _PACE_KEPT_NS
-        kept = self._kept_paces.get(is_present)
-        if kept is None or not 0 <= t_ns - kept[0] < _PACE_KEPT_NS:
-            kept = self._kept_paces[is_present] = t_ns, self._pace(t_ns)
-        return kept[1]
+        for kept_ns, kept in sorted(self._kept_paces.values(), key=itemgetter(0), reverse=True):
+            if 0 <= t_ns - kept_ns < _PACE_KEPT_NS:
+                return kept
+        return self.keep_pace(t_ns, is_present=t_ns >= self.t_ns)
 
-    def _pace(self, t_ns: int | None) -> Pace:
-        paces = {process: pace_of(process, t_ns) for process in self.ranks}
+    def keep_pace(
+        self, t_ns: int, is_present: bool, give_way: Callable[[], None] = lambda: None
+    ) -> Pace:
+        """Works it out ahead of a frame, which cannot wait for a thousand ranks' steps."""
+        pace = self._pace(t_ns, give_way)
+        self._kept_paces = self._kept_paces | {is_present: (t_ns, pace)}
+        return pace
+
+    def _pace(self, t_ns: int | None, give_way: Callable[[], None] = lambda: None) -> Pace:
+        paces = {}
+        for process in self.ranks:
+            give_way()
+            paces[process] = pace_of(process, t_ns)
         samples = [paces[process].samples_per_s for process in self.counted("samples")]
         tokens = [paces[process].tokens_per_s for process in self.counted("tokens")]
         if t_ns is None and self.attempt and (spent_ns := self.lead.steps.whole.duration_ns):

@@ -18,6 +18,7 @@ from gpuwatch_tui.view.render.text import Line
 
 _LEFT_BUTTON = 1
 _SWITCH_INTERVAL_S = 0.001
+_RENEWAL_GAP_S = 0.03
 
 
 class Changed(Message):
@@ -34,6 +35,7 @@ class Viewer(App[None]):
         self.canvas = canvas
         self._navigation = navigation
         self._pacer = pacer
+        self._renewal: asyncio.TimerHandle | None = None
 
     def compose(self) -> ComposeResult:
         yield self.canvas
@@ -79,8 +81,22 @@ class Viewer(App[None]):
                 changes = self.canvas.show(lines)
             textual_internals.write(self, changes)
             self._pacer.drew(len(changes.encode()), self._navigation.watcher.interval_s)
+            self._renew_soon()
         else:  # A key has come before the layout, and the next acts on the rows as last drawn.
             self._navigation.draw(*shutil.get_terminal_size(), self._pacer.note)
+
+    def _renew_soon(self) -> None:
+        """Leaves a gap before each piece of the work that a frame put off, for keys to get in."""
+        if self._renewal is not None:
+            self._renewal.cancel()
+        self._renewal = asyncio.get_running_loop().call_later(
+            _RENEWAL_GAP_S, self.call_later, self._renew
+        )
+
+    def _renew(self) -> None:
+        with self._navigation.watcher.giving_way():
+            if self._navigation.renew_one_result():
+                self._renew_soon()
 
 
 def run(navigation: Navigation, pacer: Pacer, appearance: Appearance, drawn: list[Line]) -> int:

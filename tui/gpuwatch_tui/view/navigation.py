@@ -9,7 +9,7 @@ from gpuwatch_tui.model.run import Run
 from gpuwatch_tui.sources.live.watcher import PERIOD_S, Moment, Watcher
 from gpuwatch_tui.view import footer, pages
 from gpuwatch_tui.view.components import banner
-from gpuwatch_tui.view.components.frame_cache import MANY_RANKS, FrameCache
+from gpuwatch_tui.view.components.frame_cache import FrameCache
 from gpuwatch_tui.view.components.scene import Scene
 from gpuwatch_tui.view.pages.base import ROOMY, Movement, Page
 from gpuwatch_tui.view.render.layout import fitted, to_height
@@ -122,6 +122,12 @@ class Navigation:
         margin = (" " * _MARGIN, "")
         return [[margin, *fitted(line, width), margin] for line in lines]
 
+    def renew_one_result(self) -> bool:
+        """Does a little of the work that the last frame put off. Returns whether there was any."""
+        with self.watcher.lock:
+            is_same_run = self.watcher.run is self._shown_run
+            return is_same_run and any(cache.renew_one() for cache in self._caches.values())
+
     def _frame(self, width: int, height: int, note: str) -> list[Line]:
         notes = [note] if note else []
         if self._shows_interval or width >= ROOMY:
@@ -154,17 +160,17 @@ class Navigation:
             verdict = self._past.verdict if self._past else verdict
         cache, paused = self._cache_for(run), frame.cursor_ns is not None
         end_ns, span_ns = self._past.t_ns if self._past else frame.end_ns, frame.span_ns
-        return Scene(watcher, verdict, now_ns, end_ns, span_ns, paused, self._waiting_for, cache)
+        caches = cache, self._caches.get(None, cache)
+        return Scene(watcher, verdict, now_ns, end_ns, span_ns, paused, self._waiting_for, *caches)
 
     def _cache_for(self, run: Run | None) -> FrameCache:
-        """Only many live ranks are worth results that may be a second old."""
-        if run is None or len(run.ranks) <= MANY_RANKS or not self._timeframe.is_live:
+        """Only many live ranks are worth results that may be a little old."""
+        if run is None or not run.has_many_ranks or not self._timeframe.is_live:
             self._caches = {}
             return FrameCache()
         past = self._past  # Just after a pause, it is still the present.
         moment = past.t_ns if past and past.verdict is not self.watcher.verdict else None
         self._caches = {each: self._caches.get(each) or FrameCache() for each in (None, moment)}
-        self._caches[moment].begin_frame()
         return self._caches[moment]
 
     def _moment(self, run: Run, t_ns: int) -> Moment:
@@ -173,7 +179,7 @@ class Navigation:
         watcher, drawn = self.watcher, self._past
         if drawn is not None and drawn.t_ns == t_ns:
             return drawn
-        if len(run.ranks) <= MANY_RANKS or watcher.verdict is None:
+        if not run.has_many_ranks or watcher.verdict is None:
             return Moment(run, t_ns, judge_recent(run, t_ns))
         if (past := watcher.past) is not None and past.run is run and past.t_ns == t_ns:
             return past

@@ -106,6 +106,10 @@ class Follower:
             for reader in self._readers.values():
                 if not reader.is_over:
                     reader.read()
+                # Dropping old history offsets the collector's count of new objects. They would
+                # pile up, for one collection that holds up a key.
+                if self._thresholds is not None and reader.rank % _MANY_JOURNALS == 0:
+                    gc.collect(1)
             is_new |= self._find_ports()
             self._wait(_FIRST_ANSWER_S if is_new else 0.0, is_first)
             for rank, reader in list(self._readers.items()):

@@ -194,8 +194,7 @@ class Watcher:
         if past is None or past.run is not run or past.t_ns != t_ns:
             with self.lock if self._source.is_remote else contextlib.nullcontext():
                 verdict = judge_recent(run, t_ns, give_way=self._give_way)
-                self._give_way()
-                run.pace(t_ns)  # a large run keeps it, for the frame
+                run.keep_pace(t_ns, is_present=False, give_way=self._give_way)
             self.past = Moment(run, t_ns, verdict)
             self.on_change()
 
@@ -269,8 +268,8 @@ class Watcher:
         verdict = None
         if not source.is_remote and shown is not None and shown.run.ranks:
             verdict = self._judge(shown.run, earlier)
-            self._give_way()
-            shown.run.pace(shown.run.t_ns)  # a large run keeps it, for the next frame
+            if shown.run.has_many_ranks:
+                shown.run.keep_pace(shown.run.t_ns, is_present=True, give_way=self._give_way)
         with self.lock:
             if shown is None or not shown.run.ranks:
                 self._run = self.verdict = None

@@ -122,7 +122,7 @@ def _diagnosis(scene: Scene, run: Run, verdict: Verdict, width: int, height: int
         if scene.state == "running" and not scene.steps:
             lines += paragraph(_STARTING, width, FAINT, "  ")
     rest: list[Line] = [[("▲ ", _style(f)), (phrases.summary(f, run), "")] for f in others]
-    notes = [*scene.cache.get("caveats", lambda: phrases.caveats(run)), status.own_link(run)]
+    notes = [*scene.run_cache.get("caveats", lambda: phrases.caveats(run)), status.own_link(run)]
     tracker_note, is_trouble = scene.badges.get(live.NOTE, ("", False))
     if is_trouble:
         rest = paragraph(tracker_note, width, WARNING, "▲ ") + rest

@@ -11,9 +11,8 @@ from gpuwatch_tui.diagnosis.verdict import Verdict
 P = ParamSpec("P")
 T = TypeVar("T")
 
-MANY_RANKS: Final = 64
-_FRESH_S: Final = 0.9
-_OLDEST_S: Final = 1.9
+_FRESH_S: Final = 1.5
+_OLDEST_S: Final = 4.5
 
 
 def per_verdict(work: Callable[Concatenate[Verdict, P], T]) -> Callable[Concatenate[Verdict, P], T]:
@@ -31,20 +30,29 @@ def per_verdict(work: Callable[Concatenate[Verdict, P], T]) -> Callable[Concaten
 
 
 class FrameCache:
-    """Keeps results that read every rank. With a thousand ranks, a key cannot wait for them all, so
-    a frame renews one result, and any that is two seconds old."""
+    """Keeps results that read every rank. With a thousand ranks, a key cannot wait for them all. So
+    a frame makes do with one that is a little old, and each is renewed by itself afterwards."""
 
     def __init__(self) -> None:
         self._kept: dict[str, tuple[float, Any]] = {}
-        self._may_renew = True
-
-    def begin_frame(self) -> None:
-        self._may_renew = True
+        self._due: dict[str, Callable[[], object]] = {}
 
     def get(self, name: str, work: Callable[[], T]) -> T:
-        made, result = self._kept.get(name, (-math.inf, None))
+        made, _ = self._kept.get(name, (-math.inf, None))
         age_s = time.monotonic() - made
-        if age_s > _OLDEST_S or (age_s > _FRESH_S and self._may_renew):
-            self._may_renew, result = False, work()
-            self._kept[name] = time.monotonic(), result
-        return cast(T, result)
+        if age_s > _OLDEST_S:
+            self._renew(name, work)
+        elif age_s > _FRESH_S:
+            self._due[name] = work
+        return cast(T, self._kept[name][1])
+
+    def renew_one(self) -> bool:
+        """Returns False if none was due."""
+        if not self._due:
+            return False
+        self._renew(*self._due.popitem())
+        return True
+
+    def _renew(self, name: str, work: Callable[[], object]) -> None:
+        self._due.pop(name, None)
+        self._kept[name] = time.monotonic(), work()

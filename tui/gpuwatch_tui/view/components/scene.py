@@ -37,7 +37,8 @@ class Scene:
     span_ns: int
     paused: bool
     waiting_for: str | None  # what the command is doing before its job shows
-    cache: FrameCache
+    cache: FrameCache  # for this moment
+    run_cache: FrameCache  # for what is the same at any moment
 
     def __post_init__(self) -> None:
         self.machine, self.run = self.watcher.machine, self.watcher.run

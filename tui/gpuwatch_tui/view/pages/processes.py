@@ -49,6 +49,8 @@ class ProcessesPage(TablePage):
 
     @property
     def _at(self) -> int | None:
+        if self._chosen is None:
+            return None
         return next((at for at, row in enumerate(self._rows) if row.key == self._chosen), None)
 
     def is_listed(self, scene: Scene, shown: Page, width: int) -> bool:
@@ -130,7 +132,7 @@ class ProcessesPage(TablePage):
             return outside.draw(scene, row, sampler.seen, width, height)
         everyone = processes.rows(scene)
         table = ProcessTable(everyone, width, with_usage=True)
-        matching = [row for row in everyone if self.passes_filter(_words(row))]
+        matching = [row for row in everyone if not self.wanted or self.passes_filter(_words(row))]
         self._rows = self.in_order(table.columns, matching)
         at, bottom = self._at, self._bottom(width)
         # The layout goes by all the rows, so that it stays put while a filter is typed.
