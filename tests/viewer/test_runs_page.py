@@ -12,6 +12,7 @@ from gpuwatch_tui.outputs import brief
 from gpuwatch_tui.sources.journal.catalog import Catalog
 from gpuwatch_tui.sources.live.this_machine import ThisMachine
 from gpuwatch_tui.sources.live.watcher import Watcher
+from gpuwatch_tui.view.components.frame_cache import FrameNotWantedError
 from gpuwatch_tui.view.navigation import Navigation
 from support import hosts
 from support.box import wait_for
@@ -156,6 +157,21 @@ def test_keys_and_a_signal_that_come_before_textual_are_not_lost(box):
     early.wait_for("No job")
     assert early.output.count(b"\x1b[?1049h") == 1  # A second would clear the screen.
     assert ended.wait_for_exit() == 0 and ended.modes == ended.first_modes
+
+
+def test_a_frame_of_many_ranks_is_given_up_for_a_key(box, monkeypatch):
+    monkeypatch.setattr(Run, "has_many_ranks", True)
+    box.start_python("import gpuwatch, time; gpuwatch.watch(); gpuwatch.step(); time.sleep(600)")
+    watcher = Watcher(ThisMachine(Catalog(box.runs)))
+    pages = Navigation(watcher)
+    watcher.start()
+    wait_for(lambda: watcher.verdict)
+    pages.is_frame_wanted = lambda: False
+    with pytest.raises(FrameNotWantedError):
+        pages.draw(80, 24)
+    pages.is_frame_wanted = lambda: True
+    assert len(pages.draw(80, 24)) == 24
+    watcher.stop()
 
 
 def test_the_past_of_many_ranks_is_judged_in_the_background(box, monkeypatch):

@@ -1,8 +1,10 @@
 """The Textual application: it passes keys and clicks to the pages, and draws them in time."""
 
 import asyncio
+import contextlib
 import shutil
 import sys
+import time
 
 from textual import events
 from textual.app import App, ComposeResult
@@ -12,6 +14,7 @@ from textual.message import Message
 from gpuwatch_tui.view import textual_internals
 from gpuwatch_tui.view.canvas import Canvas
 from gpuwatch_tui.view.components.appearance import Appearance
+from gpuwatch_tui.view.components.frame_cache import FrameNotWantedError
 from gpuwatch_tui.view.navigation import Navigation
 from gpuwatch_tui.view.pacing import Pacer
 from gpuwatch_tui.view.render.text import Line
@@ -53,7 +56,14 @@ class Viewer(App[None]):
     def on_changed(self, _: Changed) -> None:
         has_failed = self._navigation.watcher.error is not None
         if has_failed or self._pacer.is_due(self._navigation.urgent_state()):
+            self._redraw_unless_a_key_comes()
+
+    def _redraw_unless_a_key_comes(self) -> None:
+        began_s = time.monotonic()
+        self._navigation.is_frame_wanted = lambda: textual_internals.last_input_s() < began_s
+        with contextlib.suppress(FrameNotWantedError):
             self._redraw()
+        self._navigation.is_frame_wanted = lambda: True
 
     async def on_event(self, event: events.Event) -> None:
         """Takes input here, in the order that it came: there is no focus for it to go to."""

@@ -27,6 +27,8 @@ class Navigation:
         self.watcher = watcher
         self.has_quit = False
         self.on_quit: Callable[[], object] = lambda: None
+        # With many ranks, `draw` raises `FrameNotWantedError` soon after this turns false.
+        self.is_frame_wanted: Callable[[], bool] = lambda: True
         self._waiting_for = waiting_for
         self._pages: list[Page] = []
         for name in pages.PAGES:
@@ -171,6 +173,8 @@ class Navigation:
         past = self._past  # Just after a pause, it is still the present.
         moment = past.t_ns if past and past.verdict is not self.watcher.verdict else None
         self._caches = {each: self._caches.get(each) or FrameCache() for each in (None, moment)}
+        for cache in self._caches.values():
+            cache.is_frame_wanted = lambda: self.is_frame_wanted()
         return self._caches[moment]
 
     def _moment(self, run: Run, t_ns: int) -> Moment:

@@ -31,6 +31,11 @@ def stay_on_the_other_screen() -> None:
     linux_driver.LinuxDriver.write = write_the_rest  # type: ignore[assignment,method-assign]
 
 
+def last_input_s() -> float:
+    """Returns when input last came, on the monotonic clock. It may not have been handled yet."""
+    return _IdleSelector.last_input_s
+
+
 def patch_input() -> None:
     # A Latin-1 key, or an old terminal's click, is not UTF-8, and Textual would die of it.
     vars(linux_driver)["getincrementaldecoder"] = lambda encoding: functools.partial(
@@ -45,10 +50,10 @@ class _IdleSelector(selectors.SelectSelector):
     """Waits longer while no key comes. Input still wakes it at once: the short timeout only serves
     a lone escape, and quitting, which both follow a key."""
 
-    _last_input = 0.0
+    last_input_s = 0.0
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        is_idle = self.get_map() and time.monotonic() - self._last_input > _IDLE_S
+        is_idle = self.get_map() and time.monotonic() - self.last_input_s > _IDLE_S
         if events := super().select(_IDLE_S if is_idle else timeout):
-            self._last_input = time.monotonic()
+            _IdleSelector.last_input_s = time.monotonic()
         return events

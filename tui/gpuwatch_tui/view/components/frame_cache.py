@@ -29,15 +29,22 @@ def per_verdict(work: Callable[Concatenate[Verdict, P], T]) -> Callable[Concaten
     return kept
 
 
+class FrameNotWantedError(Exception):
+    """A key has come while a frame was drawn, and the key's own frame will replace that one."""
+
+
 class FrameCache:
     """Keeps results that read every rank. With a thousand ranks, a key cannot wait for them all. So
     a frame makes do with one that is a little old, and each is renewed by itself afterwards."""
 
     def __init__(self) -> None:
+        self.is_frame_wanted: Callable[[], bool] = lambda: True
         self._kept: dict[str, tuple[float, Any]] = {}
         self._due: dict[str, Callable[[], object]] = {}
 
     def get(self, name: str, work: Callable[[], T]) -> T:
+        if not self.is_frame_wanted():
+            raise FrameNotWantedError
         made, _ = self._kept.get(name, (-math.inf, None))
         age_s = time.monotonic() - made
         if age_s > _OLDEST_S:
