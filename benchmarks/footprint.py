@@ -57,6 +57,8 @@ def slowdown(scale: float) -> Iterator[Row]:
 
 def wakes(scale: float) -> Iterator[Row]:
     threads, _ = run("wakes", max(2, round(15 * scale)))
+    if not threads:
+        raise SystemExit("no wake was seen: our threads block in none of the timed calls")
     for name, spent in sorted(threads.items()):
         figure = f"{max(spent) * 1e3:.2f} ms (median {statistics.median(spent) * 1e3:.2f})"
         yield f"wake: {name.removeprefix('gpuwatch ')}", figure, "1 ms", max(spent) <= 0.001

@@ -6,7 +6,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import queue
 import statistics
 import sys
 import threading
@@ -14,6 +13,7 @@ import time
 from collections import defaultdict
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from queue import SimpleQueue
 
 import torch
 import torch._dynamo  # every optimizer imports it
@@ -142,17 +142,21 @@ def slowdown(rounds):
 
 def wakes(seconds):
     """The CPU time of each of our threads, from one call that blocks to the next."""
-    import zmq
-
+    from gpuwatch import threads
+    from gpuwatch.publishing import publisher, recorder, sockets
     from gpuwatch.sampling.host import job
+    from gpuwatch.sampling.stacks import sampler
 
     spent, woke, collection_began = defaultdict(list), {}, 0
 
+    def our_thread():
+        ident = threading.get_ident()
+        return next((each.name for each in threads._running.copy() if each.ident == ident), None)
+
     def timed(blocks):
         def call(*arguments, **options):
-            thread = threading.current_thread()
-            if thread in woke and thread.name.startswith("gpuwatch"):
-                spent[thread.name].append(time.thread_time() - woke[thread])
+            if (thread := our_thread()) and thread in woke:
+                spent[thread].append(time.thread_time() - woke[thread])
             result = blocks(*arguments, **options)
             woke[thread] = time.thread_time()
             return result
@@ -160,8 +164,7 @@ def wakes(seconds):
         return call
 
     def set_apart(name, began):
-        thread = threading.current_thread()
-        if thread in woke and thread.name.startswith("gpuwatch"):
+        if (thread := our_thread()) and thread in woke:
             spent[name].append(time.thread_time() - began)
             woke[thread] += spent[name][-1]
 
@@ -180,9 +183,10 @@ def wakes(seconds):
 
     job._private_bytes = walk
     gc.callbacks.append(collecting)
-    time.sleep, zmq.zmq_poll = timed(time.sleep), timed(zmq.zmq_poll)
-    threading.Event.wait = timed(threading.Event.wait)
-    queue.SimpleQueue = type("Queue", (queue.SimpleQueue,), {"get": timed(queue.SimpleQueue.get)})
+    sampler.sleep, publisher.wait_readable = timed(sampler.sleep), timed(publisher.wait_readable)
+    sockets.wait_readable = timed(sockets.wait_readable)
+    threads.Flag.wait = timed(threads.Flag.wait)
+    recorder.SimpleQueue = type("Queue", (SimpleQueue,), {"get": timed(SimpleQueue.get)})
     batch_size = batch_size_for_20_ms()
     watch()
     train = trainer(512, batch_size, workers=2)
