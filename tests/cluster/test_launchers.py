@@ -86,6 +86,18 @@ def test_spawned_ranks_are_one_run_and_their_parent_is_none(box, where, method):
         assert box.report(printed)["run"] == report["run"]
 
 
+def test_a_spawned_run_has_the_name_and_options_of_its_script(box):
+    script = """
+        import gpuwatch, multiprocessing
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process(target=gpuwatch.step).start()
+    """
+    command = [sys.executable, box.write(script), "--lr", "3", "--api-key", "hunter2hunter2"]
+    succeed(box.start(*GPUWATCH, "run", "--", *command))
+    text = " ".join(box.gpuwatch("report").stdout.split())
+    assert text.startswith("train ") and "--lr 3" in text and "hunter2" not in text
+
+
 def test_the_ranks_of_torchrun_are_one_run_with_no_edit(box):
     path = box.write("dist.init_process_group('gloo'); train(5)", prelude=PRELUDE)
     command = [*TORCHRUN, *ONE_NODE, "--nproc-per-node=2", path]

@@ -9,7 +9,7 @@ from typing import Final
 
 from gpuwatch.records import redaction
 from gpuwatch.records.structs import AnyRecord, Environment, clean_text
-from gpuwatch.session import edits, slurm, versions
+from gpuwatch.session import edits, identity, slurm, versions
 
 _VARIABLES: Final = re.compile(
     r"(OMP|MKL|OPENBLAS|NUMEXPR|GOMP|KMP|NCCL|GLOO|CUBLAS|CUDNN|XLA|TORCH_NCCL|TORCH_CUDNN)_\w+"
@@ -24,7 +24,7 @@ _MAX_ARGUMENTS: Final = 512
 
 
 def secrets() -> list[str]:
-    return redaction.known_secrets(sys.orig_argv, dict(os.environ))
+    return redaction.known_secrets(identity.command(), dict(os.environ))
 
 
 def records(directory: str, is_whole: bool) -> Iterator[AnyRecord]:
@@ -53,7 +53,7 @@ def _repository(directory: str) -> Path | None:
 
 def describe(directory: str) -> Environment:
     hidden = secrets()
-    command = redaction.redact_command(sys.orig_argv[:_MAX_ARGUMENTS], hidden)
+    command = redaction.redact_command(identity.command()[:_MAX_ARGUMENTS], hidden)
     repository = _repository(directory)
     return Environment(
         [clean_text(argument) for argument in command],

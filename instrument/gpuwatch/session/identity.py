@@ -21,6 +21,10 @@ def is_multiprocessing_child() -> bool:
     process = sys.modules.get("multiprocessing.process")
     if process is not None and process.parent_process() is not None:
         return True
+    return _was_spawned()
+
+
+def _was_spawned() -> bool:
     return any(argument.startswith("from multiprocessing.") for argument in sys.orig_argv)
 
 
@@ -39,9 +43,15 @@ def is_launcher() -> bool:
     return program() in _LAUNCHERS
 
 
+def command() -> list[str]:
+    """Returns the command line. For a spawned child, that is its parent's script and options."""
+    has_parents_arguments = _was_spawned() and sys.argv[:1] != ["-c"]
+    return [*sys.orig_argv[:1], *map(str, sys.argv)] if has_parents_arguments else sys.orig_argv
+
+
 def program() -> str:
     """Returns the script or module that Python was asked to run."""
-    arguments = iter(sys.orig_argv[1:])
+    arguments = iter(command()[1:])
     for argument in arguments:
         if argument in ("-W", "-X"):
             next(arguments, None)

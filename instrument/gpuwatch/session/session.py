@@ -139,6 +139,7 @@ class Session:
         from gpuwatch.session.captures import Captures
 
         self._exit_watch.await_script()
+        self._program = identity.program()  # By now a spawned child knows its parent's.
         alone = identity.describe(self.detector.now_ns())
         membership = self._membership = Membership(alone, self._program, lambda: self.name)
         if self._group is not None:
