@@ -99,9 +99,9 @@ class Viewer(App[None]):
         """Leaves a gap before each piece of the work that a frame put off, for keys to get in."""
         if self._renewal is not None:
             self._renewal.cancel()
-        self._renewal = asyncio.get_running_loop().call_later(
-            _RENEWAL_GAP_S, self.call_later, self._renew
-        )
+        if self._navigation.has_put_off_work:
+            loop = asyncio.get_running_loop()
+            self._renewal = loop.call_later(_RENEWAL_GAP_S, self.call_later, self._renew)
 
     def _renew(self) -> None:
         with self._navigation.watcher.giving_way():

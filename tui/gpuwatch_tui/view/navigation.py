@@ -124,6 +124,10 @@ class Navigation:
         margin = (" " * _MARGIN, "")
         return [[margin, *fitted(line, width), margin] for line in lines]
 
+    @property
+    def has_put_off_work(self) -> bool:
+        return any(cache.has_old_results for cache in self._caches.values())
+
     def renew_one_result(self) -> bool:
         """Does a little of the work that the last frame put off. Returns whether there was any."""
         with self.watcher.lock:

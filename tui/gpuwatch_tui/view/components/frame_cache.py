@@ -53,6 +53,10 @@ class FrameCache:
             self._due[name] = work
         return cast(T, self._kept[name][1])
 
+    @property
+    def has_old_results(self) -> bool:
+        return bool(self._due)
+
     def renew_one(self) -> bool:
         """Returns False if none was due."""
         if not self._due:
