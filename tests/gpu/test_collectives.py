@@ -7,6 +7,7 @@ import datetime, os, sys, time, torch, torch.distributed as dist, gpuwatch
 from support.gpu_work import Training, loader
 gpuwatch.watch()
 rank = int(os.fork() == 0)
+torch.set_num_threads(1)  # as forkserver.py does after its fork
 torch.cuda.set_device(rank)
 dist.init_process_group("nccl", "file://" + os.path.abspath("group"), rank=rank, world_size=2)
 x = torch.ones(4, device="cuda")

@@ -27,6 +27,9 @@ while line := sys.stdin.readline():
         errors = os.open(request["errors"], os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
         os.dup2(output, 1)
         os.dup2(errors, 2)
+        # torch rebuilds its thread pool at the first use after a fork. With two GPUs, two of
+        # autograd's threads may do that at once, and one then finds none and aborts.
+        torch.set_num_threads(1)
         os.environ.update(request["variables"])
         os.chdir(os.path.dirname(request["script"]))
         sys.argv = [request["script"]]
