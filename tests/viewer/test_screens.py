@@ -135,7 +135,7 @@ def test_a_stuck_job_has_no_time_left_and_each_rank_says_where_it_is():
     pages = pages_of(job_that_is("stuck").run)
     assert "Stuck for" in after(pages, "1") and " left" not in after(pages, "1")
     assert re.search(
-        r"0 node-1 +50  stuck  in code between steps, at train.py:88", after(pages, "3")
+        r"0 node-1 +50  stuck  in code between steps, at train.py:88 in main", after(pages, "3")
     )
 
 

@@ -176,9 +176,10 @@ class Navigation:
             return FrameCache()
         past = self._past  # Just after a pause, it is still the present.
         moment = past.t_ns if past and past.verdict is not self.watcher.verdict else None
-        self._caches = {each: self._caches.get(each) or FrameCache() for each in (None, moment)}
-        for cache in self._caches.values():
-            cache.is_frame_wanted = lambda: self.is_frame_wanted()
+        self._caches = {
+            each: self._caches.get(each) or FrameCache(lambda: self.is_frame_wanted())
+            for each in (None, moment)
+        }
         return self._caches[moment]
 
     def _moment(self, run: Run, t_ns: int) -> Moment:

@@ -44,7 +44,7 @@ def noting_changes(session: Session) -> Callable[[Any], None]:
     @uncompiled
     def updating(optimizer: Any) -> None:
         nonlocal seen
-        try:
+        try:  # This repeats `note`, to save each step a call.
             rate = optimizer.param_groups[0]["lr"]
         except _HAS_NO_RATE:
             return

@@ -32,6 +32,7 @@ _FIRST_ANSWER_S: Final = 1.0
 _CATCHING_UP_S: Final = 0.5  # of each later poll, while another node's history is coming
 _MANY_JOURNALS: Final = 64
 _SPARING_THRESHOLDS: Final = (700, 2, 1 << 30)  # Young collections are kept short too.
+_RANKS_A_COLLECTION: Final = 64
 _PORTS_OUTLIVE_S: Final = 300.0
 
 
@@ -108,7 +109,7 @@ class Follower:
                     reader.read()
                 # Dropping old history offsets the collector's count of new objects. They would
                 # pile up, for one collection that holds up a key.
-                if self._thresholds is not None and reader.rank % _MANY_JOURNALS == 0:
+                if self._thresholds is not None and reader.rank % _RANKS_A_COLLECTION == 0:
                     gc.collect(1)
             is_new |= self._find_ports()
             self._wait(_FIRST_ANSWER_S if is_new else 0.0, is_first)

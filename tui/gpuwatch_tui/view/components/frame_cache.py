@@ -37,13 +37,13 @@ class FrameCache:
     """Keeps results that read every rank. With a thousand ranks, a key cannot wait for them all. So
     a frame makes do with one that is a little old, and each is renewed by itself afterwards."""
 
-    def __init__(self) -> None:
-        self.is_frame_wanted: Callable[[], bool] = lambda: True
+    def __init__(self, is_frame_wanted: Callable[[], bool] = lambda: True) -> None:
+        self._is_frame_wanted = is_frame_wanted
         self._kept: dict[str, tuple[float, Any]] = {}
         self._due: dict[str, Callable[[], object]] = {}
 
     def get(self, name: str, work: Callable[[], T]) -> T:
-        if not self.is_frame_wanted():
+        if not self._is_frame_wanted():
             raise FrameNotWantedError
         made, _ = self._kept.get(name, (-math.inf, None))
         age_s = time.monotonic() - made
